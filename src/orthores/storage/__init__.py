@@ -1,0 +1,3 @@
+"""What is kept on disk: run folders, checkpoints and their format versions."""
+
+__all__: list[str] = []
