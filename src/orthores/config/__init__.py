@@ -1,0 +1,3 @@
+"""Finding and reading YAML configs."""
+
+__all__: list[str] = []

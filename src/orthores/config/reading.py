@@ -1,0 +1,145 @@
+"""YAML as people save it, read as they meant it or refused with the file and key."""
+
+import codecs
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from orthores.errors import InputError
+
+__all__: list[str] = []
+
+MAX_BYTES = 256 * 1024
+MAX_VALUES = 20_000  # after aliases are expanded
+MAX_DEPTH = 40
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_MERGE_TAG = "tag:yaml.org,2002:merge"
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.2 numbers: `1e-3` is a float, `010` is ten, and dates and `1:30` stay text."""
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [r for r in resolvers if not r[0].endswith((":int", ":float", ":timestamp", ":value"))]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+for _tag, _pattern, _first in (
+    ("int", r"[-+]?\d[\d_]*", "-+0123456789"),
+    ("float", r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?", "-+0123456789."),
+    ("float", r"(?i:[-+]?\.inf|\.nan)", "-+."),
+    ("null", r"None", "N"),
+):
+    _Loader.add_implicit_resolver(
+        f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), list(_first)
+    )
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value.replace("_", "")))
+
+
+def shipped_configs() -> Path:
+    """The `configs` folder: inside an installed package, or at the top of a checkout."""
+    packaged = _PACKAGE / "configs"
+    return packaged if packaged.is_dir() else _PACKAGE.parents[1] / "configs"
+
+
+def find_config(name: str | Path, beside: Path | None = None) -> Path:
+    """A file next to `beside` or under the working folder, or else the shipped one of that path."""
+    path = Path(name).expanduser()
+    candidates = [beside.parent / path, path] if beside else [path]
+    if path.parts[:1] == ("configs",):
+        candidates.append(shipped_configs().parent / path)
+    for candidate in candidates:
+        if candidate.exists() and not candidate.is_dir():
+            return candidate
+    cause = "is a folder, not a config file" if candidates[0].is_dir() else "no such config file"
+    raise InputError(f"{beside}: {name}: {cause}" if beside else f"{name}: {cause}")
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The mapping in a YAML file."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path}: larger than the limit for a config, {MAX_BYTES // 1024} KiB")
+    content = parse_yaml(_decode(raw, path), str(path))
+    if content is None:
+        raise InputError(f"{path}: holds no settings")
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: expected `key: value` lines, not a {type(content).__name__}")
+    return content
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    try:
+        loader = _Loader(text)
+        node = loader.get_single_node()
+        if node is None or (isinstance(node, yaml.ScalarNode) and not node.value):
+            return None
+        _check_node(node, source, (), [MAX_VALUES])
+        return loader.construct_document(node)
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        if "escape" in cause:
+            cause += "; put a Windows path in single quotes"
+        raise InputError(f"{source}: {line}not valid YAML: {cause}") from error
+    except RecursionError as error:
+        raise InputError(f"{source}: nested deeper than the limit of {MAX_DEPTH}") from error
+    except InputError:
+        raise
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{source}: not valid YAML: {str(error).splitlines()[0]}") from error
+
+
+def _decode(raw: bytes, path: Path) -> str:
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in raw[:2]:
+        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        return raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].count(b"\n") + 1
+        raise InputError(f"{path}: line {line}: not UTF-8 or UTF-16; save it as UTF-8") from error
+
+
+def _check_node(node: yaml.Node, source: str, keys: tuple[str, ...], budget: list[int]) -> None:
+    """Walk the document as it would expand, before anything is built from it."""
+    budget[0] -= 1
+    if budget[0] < 0:
+        raise InputError(f"{source}: more than the limit of {MAX_VALUES:,} values, with aliases")
+    if len(keys) > MAX_DEPTH:
+        raise InputError(f"{source}: nested deeper than the limit of {MAX_DEPTH}")
+    where = f"{source}: line {node.start_mark.line + 1}: {'.'.join(keys)}" if keys else source
+    if isinstance(node, yaml.MappingNode):
+        seen = set()
+        for key, value in node.value:
+            line = f"{source}: line {key.start_mark.line + 1}"
+            if not isinstance(key, yaml.ScalarNode):
+                raise InputError(f"{line}: a key must be a plain name")
+            if key.value in seen:
+                raise InputError(f"{line}: {'.'.join((*keys, key.value))} is given twice")
+            seen.add(key.value)
+            if key.tag != _MERGE_TAG:
+                key.tag = "tag:yaml.org,2002:str"  # so that keys such as `on` and `01` stay names
+            _check_node(value, source, (*keys, key.value), budget)
+    elif isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            _check_node(item, source, (*keys, str(index)), budget)
+    elif node.tag.endswith(":null") and not node.value:
+        raise InputError(f"{where} has no value; write null if you mean none")
+    elif node.tag.endswith(":float") and not math.isfinite(_Loader("").construct_yaml_float(node)):  # type: ignore[arg-type]
+        raise InputError(f"{where} is {node.value}, not a finite number")
+    elif node.tag.endswith((":binary", ":timestamp")):
+        raise InputError(f"{where} must be text, a number, true, false or null")

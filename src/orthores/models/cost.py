@@ -1,0 +1,45 @@
+"""A model's size: FLOPs, and the paper's width per block."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from orthores.residual.probe import side_pass
+from orthores.residual.site import ResidualSite, find_sites
+
+__all__: list[str] = []
+
+
+def gamma(model: nn.Module) -> float:
+    """The blocks' mean width over their number."""
+    widths = {site.info.block: site.info.width for site in find_sites(model)}
+    return sum(widths.values()) / len(widths) ** 2
+
+
+def forward_flops(model: nn.Module, image_size: int) -> dict[str, int]:
+    """FLOPs for one image, counted as the paper does: all tokens, two per multiply-add.
+
+    `branches` covers convolutions and matrix products. `linear` is what the sites cost under the
+    linear rule, and `orthogonal` what the feature-wise rule adds to that.
+    """
+    flops = {"linear": 0, "orthogonal": 0}
+
+    def count(site: ResidualSite, args: tuple[Tensor, ...]) -> None:
+        entries = math.prod(args[0].shape)
+        flops["linear"] += entries
+        flops["orthogonal"] += 6 * entries + 2 * (entries // site.info.width)
+
+    hooks = [site.register_forward_pre_hook(count) for site in find_sites(model)]
+    image = next(model.parameters()).new_zeros(1, 3, image_size, image_size)
+    # The counter cannot see inside the CPU's fused attention.
+    with side_pass(model), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        try:
+            with torch.enable_grad():  # its module tracker needs a graph behind parameter views
+                model(image)
+        finally:
+            for hook in hooks:
+                hook.remove()
+    return {"branches": counter.get_total_flops(), **flops}

@@ -1,0 +1,93 @@
+"""What a policy is, and what it is told about sites and time."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+__all__ = ["Policy", "Progress", "SiteInfo"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SiteInfo:
+    """One residual connection, as its model describes it.
+
+    Attributes:
+        name: Unique in the model, such as `blocks.3.mlp`.
+        block: The block's index, from 0.
+        kind: `attn`, `mlp` or `conv`.
+        width: The size of the feature axis.
+        feature_dim: The feature axis: -1 for tokens, 1 for NCHW feature maps.
+        depth: The number of blocks in the model. `apply_policy` fills it in.
+        read_only_output: The model never changes the site's output in place, which lets the
+            orthogonal update keep less for backward.
+    """
+
+    name: str
+    block: int
+    kind: str
+    width: int
+    feature_dim: int = -1
+    depth: int = 0
+    read_only_output: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """The optimizer step about to be taken, its epoch (both from 0) and the run's seed."""
+
+    step: int = 0
+    epoch: int = 0
+    seed: int = 0
+
+
+class Policy(ABC):
+    """An immutable description of a residual rule. Subclass it as a frozen dataclass.
+
+    A policy is stored as its class path and constructor arguments, so those must be plain data
+    or other policies, each kept in an attribute of the same name.
+    """
+
+    @abstractmethod
+    def build(self, site: SiteInfo) -> nn.Module:
+        """A new module that maps `(x, f)` to the next stream at this site.
+
+        The module may define `advance(progress)`, which is called before each optimizer step, and
+        `tokenwise = True` if it is deterministic and treats each token alone, which lets a ViT
+        skip the tokens that its head never reads.
+        """
+
+    def check(self, sites: Sequence[SiteInfo]) -> None:
+        """Raise if the policy does not fit these sites."""
+        for child in _children(self):
+            child.check(sites)
+
+
+def arguments_of(policy: Policy) -> dict[str, Any]:
+    """The constructor arguments, read back from the attributes."""
+    names = inspect.signature(type(policy)).parameters
+    missing = [name for name in names if not hasattr(policy, name)]
+    if missing:
+        raise TypeError(
+            f"{type(policy).__name__} must keep its argument {missing[0]!r} in an attribute of "
+            "that name, or it cannot be stored; a frozen dataclass does so"
+        )
+    return {name: getattr(policy, name) for name in names}
+
+
+def walk(policy: Policy) -> Iterator[Policy]:
+    """The policy and every policy nested in it."""
+    yield policy
+    for child in _children(policy):
+        yield from walk(child)
+
+
+def _children(policy: Policy) -> list[Policy]:
+    return [value for value in vars(policy).values() if isinstance(value, Policy)]
+
+
+def is_tokenwise(update: nn.Module) -> bool:
+    return getattr(update, "tokenwise", False) is True

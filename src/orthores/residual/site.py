@@ -1,0 +1,99 @@
+"""Sites: the modules through which a model's blocks reach a policy."""
+
+from collections import Counter
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from orthores.errors import InputError
+from orthores.residual.basic import Linear
+from orthores.residual.per_layer import PerLayer
+from orthores.residual.policy import Policy, Progress, SiteInfo, arguments_of
+from orthores.residual.projection import check_shapes
+
+__all__ = ["ResidualSite", "advance", "apply_policy", "find_sites", "site_rules"]
+
+
+class ResidualSite(nn.Module):
+    """A residual connection: `x = site(x, f)`. It is linear until `apply_policy` is called."""
+
+    def __init__(self, info: SiteInfo) -> None:
+        super().__init__()
+        self.info = info
+        self.policy: Policy = Linear()
+        self.update = self.policy.build(info)
+        self.progress: Progress | None = None
+
+    def forward(self, x: Tensor, f: Tensor) -> Tensor:
+        check_shapes(x, f)
+        return self.update(x, f)
+
+    def extra_repr(self) -> str:
+        return self.info.name
+
+
+def find_sites(model: nn.Module) -> list[ResidualSite]:
+    """The model's sites, in the order of `model.modules()`. It is an error to have none."""
+    sites = [module for module in model.modules() if isinstance(module, ResidualSite)]
+    if not sites:
+        raise InputError(
+            f"{type(model).__name__} has no residual sites; orthores.retrofit adds them to a "
+            "stock model"
+        )
+    names = Counter(site.info.name for site in sites)
+    if len(names) < len(sites):
+        raise InputError(f"more than one site is named {names.most_common(1)[0][0]!r}")
+    return sites
+
+
+def apply_policy(model: nn.Module, policy: Policy) -> None:
+    """Give every site a new update built by `policy`. On an error, no site is changed."""
+    if not isinstance(policy, Policy):
+        raise TypeError(f"policy must be a Policy object such as Orthogonal(), not {policy!r}")
+    sites = find_sites(model)
+    depth = 1 + max(site.info.block for site in sites)
+    infos = [replace(site.info, depth=depth) for site in sites]
+    policy.check(infos)
+    # A rule with random initial parameters must not shift the random numbers of the rest.
+    with torch.random.fork_rng(devices=[]):
+        updates = [policy.build(info) for info in infos]
+    device = next(model.parameters(), torch.empty(0)).device
+    for site, info, update in zip(sites, infos, updates, strict=True):
+        site.update = update.to(device).train(site.training)
+        site.info, site.policy, site.progress = info, policy, None
+
+
+def advance(model: nn.Module, *, step: int, epoch: int = 0, seed: int = 0) -> None:
+    """Tell step-dependent rules which optimizer step comes next. Steps and epochs count from 0."""
+    progress = Progress(step=step, epoch=epoch, seed=seed)
+    for site in find_sites(model):
+        site.progress = progress
+        for module in site.update.modules():
+            if callable(hook := getattr(module, "advance", None)):
+                hook(progress)
+
+
+def site_rules(model: nn.Module) -> dict[str, str]:
+    """The rule that each site resolved to, as text."""
+    return {site.info.name: _rule_text(site.policy, site.info) for site in find_sites(model)}
+
+
+def _rule_text(policy: Policy, site: SiteInfo) -> str:
+    if isinstance(policy, PerLayer):
+        return _rule_text(policy.at(site), site)
+    arguments = ", ".join(
+        f"{name}={_rule_text(value, site) if isinstance(value, Policy) else repr(value)}"
+        for name, value in arguments_of(policy).items()
+    )
+    return f"{type(policy).__name__}({arguments})"
+
+
+def policy_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters that belong to residual rules, by their names in `model`."""
+    return {
+        name: parameter
+        for prefix, module in model.named_modules()
+        if isinstance(module, ResidualSite)
+        for name, parameter in module.named_parameters(prefix)
+    }

@@ -1,0 +1,148 @@
+"""Policies as plain data, `{"class_path": ..., "init_args": {...}}`, for configs and checkpoints."""
+
+import importlib
+import inspect
+import math
+import sys
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from orthores.errors import InputError
+from orthores.residual.basic import Linear, Orthogonal
+from orthores.residual.learned import ReZero, StreamScale, Unified
+from orthores.residual.per_layer import PerLayer
+from orthores.residual.perturbed import Negative, Noisy
+from orthores.residual.policy import Policy, arguments_of
+from orthores.residual.scheduled import Stochastic, Switch
+
+__all__: list[str] = []
+
+_PUBLIC_MODULE = "orthores.policies"
+_POLICIES = Linear, Orthogonal, Stochastic, PerLayer, Switch, StreamScale, Unified, ReZero
+SHIPPED: dict[str, type[Policy]] = {cls.__name__: cls for cls in (*_POLICIES, Negative, Noisy)}
+
+
+def to_spec(policy: Policy) -> dict[str, Any]:
+    """Plain data from which `from_spec` builds an equal policy."""
+    cls, arguments = type(policy), arguments_of(policy)
+    spec = {
+        "class_path": _class_path(cls),
+        "init_args": {name: _plain(value, cls, name) for name, value in arguments.items()},
+    }
+    if arguments_of(cls(**arguments)) != arguments:
+        raise TypeError(
+            f"{cls.__name__} changes its arguments before keeping them, so it would load as "
+            "another rule; keep each argument as it was given"
+        )
+    return spec
+
+
+def from_spec(spec: Any, where: str = "policy") -> Policy:
+    """Build a policy from a name or a spec. Errors start with `where`."""
+    if isinstance(spec, Policy):
+        return spec
+    if isinstance(spec, str):
+        spec = {"class_path": spec}
+    if not isinstance(spec, Mapping) or not isinstance(spec.get("class_path"), str):
+        raise InputError(f"{where}: expected a policy's name or a class_path, not {spec!r}")
+    cls = _find_class(spec["class_path"], where)
+    given = given_arguments(spec, where)
+    parameters = inspect.signature(cls).parameters
+    for name in given.keys() - parameters.keys():
+        known = ", ".join(parameters) or "none"
+        raise InputError(f"{where}.{name}: {cls.__name__} has no such option (it has: {known})")
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and name not in given:
+            raise InputError(f"{where}.{name}: {cls.__name__} needs this option")
+    hints = _type_hints(cls)
+    arguments = {name: _typed(v, hints.get(name), f"{where}.{name}") for name, v in given.items()}
+    try:
+        return cls(**arguments)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{where}: {cls.__name__}: {error}") from error
+
+
+def given_arguments(spec: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """A spec's arguments, which may stand under `init_args` or beside `class_path`."""
+    nested = spec.get("init_args") or {}
+    if not isinstance(nested, Mapping):
+        raise InputError(f"{where}.init_args: expected a mapping, not {nested!r}")
+    return {**nested, **{k: v for k, v in spec.items() if k not in ("class_path", "init_args")}}
+
+
+def _class_path(cls: type) -> str:
+    module = _PUBLIC_MODULE if SHIPPED.get(cls.__name__) is cls else cls.__module__
+    return f"{module}.{cls.__qualname__}"
+
+
+def _plain(value: Any, owner: type, name: str) -> Any:
+    if isinstance(value, Policy):
+        return to_spec(value)
+    if isinstance(value, list | tuple):
+        return [_plain(item, owner, name) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item, owner, name) for key, item in value.items()}
+    if isinstance(value, float):
+        return float(value)  # NumPy's float64 is a float that would need a pickle
+    if value is None or type(value) in (bool, int, str):
+        return value
+    raise TypeError(
+        f"{owner.__name__}.{name} holds a {type(value).__name__}; a policy's arguments must be "
+        "numbers, text, lists or policies, so that a checkpoint can store them"
+    )
+
+
+def _type_hints(cls: type) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(cls) | typing.get_type_hints(cls.__init__)  # type: ignore[misc]
+    except NameError:  # annotations that only a type checker can resolve
+        return {}
+
+
+def _typed(value: Any, hint: Any, where: str) -> Any:
+    names_policy = value is not None and Policy in (hint, *typing.get_args(hint))
+    if isinstance(value, list):
+        return [_typed(item, Policy if names_policy else None, where) for item in value]
+    if hint is Policy or names_policy or (isinstance(value, Mapping) and "class_path" in value):
+        return from_spec(value, where)
+    if hint is float:
+        if type(value) not in (int, float) or math.isnan(value):
+            raise InputError(f"{where}: expected a number, not {value!r}")
+        return float(value)
+    if hint in (int, bool, str) and type(value) is not hint:
+        raise InputError(f"{where}: expected {hint.__name__}, not {value!r}")
+    return value
+
+
+def _subclasses(cls: type[Policy]) -> Iterator[type[Policy]]:
+    for subclass in reversed(cls.__subclasses__()):  # newest first: notebook cells get rerun
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def _find_class(path: str, where: str) -> type[Policy]:
+    module_name, _, name = path.rpartition(".")
+    if module_name in ("", _PUBLIC_MODULE):
+        if name not in SHIPPED:
+            raise InputError(
+                f"{where}: unknown policy {path!r}; choose from {', '.join(SHIPPED)}, or give "
+                "your own as module.Class"
+            )
+        return SHIPPED[name]
+    for defined in _subclasses(Policy):
+        if _class_path(defined) == path:
+            return defined
+    # Importing a package's __main__ would start its program.
+    if "__main__" in module_name.split(".") and module_name not in sys.modules:
+        raise InputError(f"{where}: {path!r} is inside a program, not an importable module")
+    try:
+        found = getattr(importlib.import_module(module_name), name)
+    except (ImportError, AttributeError, TypeError, SyntaxError) as error:
+        raise InputError(
+            f"{where}: cannot import the policy {path!r} ({error}); its file must be in the "
+            "working folder or on PYTHONPATH"
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, Policy)):
+        raise InputError(f"{where}: {path!r} is not a subclass of orthores.policies.Policy")
+    return found

@@ -1,0 +1,54 @@
+"""Reading checkpoints without running pickled code.
+
+A checkpoint is a Lightning checkpoint whose network weights are `state_dict["net.*"]`, with one
+more entry, `orthores`. docs/runs.md lists its keys.
+"""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from orthores.errors import InputError
+from orthores.storage.versions import check_format_version
+
+__all__: list[str] = []
+
+CHECKPOINT_VERSION = 1
+NET_PREFIX = "net."
+
+
+def read_tensors(path: Path) -> Any:
+    """`torch.load` for tensors and plain data only, onto the CPU."""
+    if not path.is_file():
+        raise InputError(f"{path}: {'is a folder' if path.is_dir() else 'no such file'}")
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except PermissionError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except Exception as error:  # a damaged file can fail in any way inside the unpickler
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            cause = "holds pickled objects, which could run code and are never loaded"
+        else:
+            cause = "is truncated, damaged or not a checkpoint"
+        raise InputError(f"{path}: {cause}") from error
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    return checked_checkpoint(path, read_tensors(path))
+
+
+def checked_checkpoint(path: Path, content: Any) -> dict[str, Any]:
+    if not isinstance(content, dict) or not isinstance(content.get("orthores"), dict):
+        raise InputError(f"{path}: not an orthores checkpoint")
+    check_format_version(path, content["orthores"].get("format_version"), CHECKPOINT_VERSION)
+    return content
+
+
+def net_weights(checkpoint: dict[str, Any]) -> dict[str, torch.Tensor]:
+    return {
+        name.removeprefix(NET_PREFIX): tensor
+        for name, tensor in checkpoint["state_dict"].items()
+        if name.startswith(NET_PREFIX)
+    }
