@@ -1,0 +1,45 @@
+"""Drawing parameters on the CPU and handing them to the device."""
+
+import math
+
+import torch
+from torch import Tensor
+
+__all__: list[str] = []
+
+ATTEMPTS = 10  # at finding a rectangle that fits, as in torchvision
+
+
+def uniform(shape: tuple[int, ...], low: float, high: float, generator: torch.Generator) -> Tensor:
+    return torch.empty(shape).uniform_(low, high, generator=generator)
+
+
+def beside(parameters: Tensor, images: Tensor) -> Tensor:
+    return parameters.to(images.device, non_blocking=True)
+
+
+def sample_sides(
+    count: int,
+    area: int,
+    scale: tuple[float, float],
+    ratio: tuple[float, float],
+    generator: torch.Generator,
+) -> tuple[Tensor, Tensor]:
+    """Sides a and b, each [count, ATTEMPTS], with a uniform area and a log-uniform a / b."""
+    areas = area * uniform((count, ATTEMPTS), *scale, generator)
+    ratios = uniform((count, ATTEMPTS), math.log(ratio[0]), math.log(ratio[1]), generator).exp()
+    return (areas * ratios).sqrt().round().long(), (areas / ratios).sqrt().round().long()
+
+
+def place_first_fit(
+    heights: Tensor,
+    widths: Tensor,
+    fits: Tensor,
+    shape: tuple[int, int],
+    generator: torch.Generator,
+) -> Tensor:
+    """Each image's first rectangle that fits, anywhere in `shape`: (top, left, height, width)."""
+    first = fits.byte().argmax(dim=1, keepdim=True)
+    sides = torch.cat([heights.gather(1, first), widths.gather(1, first)], dim=1)
+    chance = torch.rand(sides.shape, generator=generator, dtype=torch.float64)
+    return torch.cat([(chance * (torch.tensor(shape) - sides + 1)).long(), sides], dim=1)

@@ -1,0 +1,44 @@
+"""The augmentations in the paper's order."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from orthores.data.augment import crops
+from orthores.data.augment.settings import Augmentation
+from orthores.data.preprocessing import normalize, resize
+
+__all__: list[str] = []
+
+
+def augment_batch(
+    images: Tensor,
+    labels: Tensor,
+    settings: Augmentation,
+    *,
+    size: int,
+    mean: Sequence[float],
+    std: Sequence[float],
+    num_classes: int,
+    generator: torch.Generator,
+    cropped: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """uint8 [B, 3, H, W] and labels to the model's input and its targets."""
+    count = len(images)
+    if settings.crop == "resized" and not cropped:
+        boxes = crops.sample_crop_boxes(
+            count,
+            (images.shape[2], images.shape[3]),
+            scale=settings.crop_scale,
+            ratio=settings.crop_ratio,
+            generator=generator,
+        )
+        images = crops.resized_crop(images, boxes, size)
+    images = resize(images, size)
+    padding = settings.crop_padding if settings.crop == "pad" else 0
+    if padding or settings.flip:
+        shifts = crops.sample_shifts(count, padding, generator)
+        flips = crops.sample_flips(count, generator) & settings.flip
+        images = crops.shift_and_flip(images, shifts, flips)
+    return normalize(images, mean, std), labels

@@ -1,0 +1,66 @@
+"""From the splits that a set ships to the train, val and test splits of a run."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from orthores.data.options import DataOptions
+from orthores.data.sources import ImageArray
+from orthores.data.splits import Split, hold_out, take_subset
+from orthores.errors import InputError
+
+__all__: list[str] = []
+
+SPLIT_NAMES = ("train", "val", "test")
+SplitReaders = Mapping[str, Callable[[], Split]]
+"""Readers under `train`, `val` and `test`, for those that exist. Only the needed are called."""
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """The splits of a run, all numbered by `classes`."""
+
+    classes: list[str]
+    splits: dict[str, Split]
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(json.dumps(self.classes).encode())
+        for name, split in sorted(self.splits.items()):
+            pixels = split.images.stamp() if isinstance(split.images, ImageArray) else ""
+            digest.update(f"{name} {len(split)} {pixels}".encode())
+            digest.update(split.rows.astype("<i8").tobytes() + split.labels.astype("<i8").tobytes())
+        return digest.hexdigest()[:16]
+
+
+def read_shipped(
+    readers: SplitReaders, *, stage: str, classes: list[str] | None, options: DataOptions
+) -> Catalog:
+    """The set's own splits. Given `classes`, training images are read only if `stage` uses them."""
+    held_from_train = options.holdout > 0 and stage != "test"
+    needs_train = classes is None or stage == "fit" or held_from_train or set(readers) == {"train"}
+    if needs_train and "train" not in readers:
+        raise InputError(f"data.root: {options.root} has no training split")
+    splits = {name: read() for name, read in readers.items() if needs_train or name != "train"}
+    known_to = "the training split" if classes is None else "the checkpoint"
+    classes = classes or sorted(splits["train"].classes)
+    splits = {name: split.relabel(classes, known_to=known_to) for name, split in splits.items()}
+    return Catalog(classes, splits)
+
+
+def divide(shipped: Catalog, options: DataOptions) -> Catalog:
+    """Fill in the splits that the set lacks, then apply the holdout and the subsets."""
+    seed = options.split_seed
+    train = shipped.splits.get("train")
+    val = shipped.splits.get("val") or shipped.splits.get("test")
+    if val is None:
+        train, val = hold_out(
+            shipped.splits["train"], options.val_fraction, seed=seed, purpose="val"
+        )
+    test = shipped.splits.get("test", val)
+    if train and options.holdout:
+        train, val = hold_out(train, options.holdout, seed=seed, purpose="holdout")
+    splits = {"train": take_subset(train, options.subset, seed=seed)} if train else {}
+    for name, split in (("val", val), ("test", test)):
+        splits[name] = take_subset(split, options.val_subset, seed=seed)
+    return Catalog(shipped.classes, splits)

@@ -1,0 +1,76 @@
+"""Class folders: `<split>/<class>/**/<image>`."""
+
+import unicodedata
+import warnings
+from functools import partial
+from pathlib import Path
+
+from orthores.data.catalog import SplitReaders
+from orthores.data.files import broken_links, images_below, images_in, subfolders
+from orthores.data.sources import ImageFiles
+from orthores.data.splits import Split
+from orthores.errors import InputError
+
+__all__: list[str] = []
+
+SPLIT_ALIASES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+def split_folders(folder: Path) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for child in [*subfolders(folder), *broken_links(folder)]:
+        if (split := SPLIT_ALIASES.get(child.name.lower())) is None:
+            continue
+        if split in found and found[split].resolve() != child.resolve():
+            raise InputError(
+                f"{folder}: both {found[split].name} and {child.name} could be the {split} split; "
+                "rename one"
+            )
+        found[split] = child
+    return found
+
+
+def is_flat(folder: Path) -> bool:
+    """Whether there are no class folders: only images, perhaps inside `images`."""
+    return [child.name.lower() for child in subfolders(folder)] in ([], ["images"])
+
+
+def find_class_folders(folder: Path) -> SplitReaders:
+    splits = split_folders(folder)
+    if "val" in splits and "test" in splits and is_flat(splits["test"]):
+        unlabelled = splits.pop("test")
+        warnings.warn(f"{unlabelled}: has no labels, so `test` uses {splits['val']}", stacklevel=2)
+    return {
+        name: partial(read_class_folders, path, training=name == "train")
+        for name, path in splits.items()
+    }
+
+
+def read_class_folders(folder: Path, *, training: bool) -> Split:
+    if is_flat(folder) and next(images_below(folder), None):
+        raise InputError(
+            f"{folder}: the images have no labels; put them in one folder for each class"
+        )
+    if loose := images_in(folder):
+        raise InputError(f"{loose[0]}: lies beside the class folders, so it has no label")
+    if broken := broken_links(folder):
+        raise InputError(f"{broken[0]}: links to {broken[0].readlink()}, which does not exist")
+    paths: list[str] = []
+    names: list[str] = []
+    empty = []
+    # macOS and Linux spell accents differently; one spelling gives one class order.
+    for name, child in sorted(
+        (unicodedata.normalize("NFC", c.name), c) for c in subfolders(folder)
+    ):
+        images = list(images_below(child))
+        paths += images
+        names += [name] * len(images)
+        if not images:
+            empty.append(child)
+    if training and paths and empty:
+        raise InputError(f"{empty[0]}: this class has no training images; add some or remove it")
+    return Split.of_names(ImageFiles(paths), names, origin=folder)

@@ -1,0 +1,77 @@
+"""Numbered images, wherever they are kept."""
+
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from orthores.data.decoding import read_image
+from orthores.data.files import stamp_files
+
+__all__: list[str] = []
+
+
+class ImageSource(ABC):
+    """Images by number. Workers get a copy, so hold no open file and no object per image."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def open(self, index: int) -> Image.Image:
+        """The image in RGB, or an InputError that names it and the cause."""
+
+    @abstractmethod
+    def stamp(self) -> str:
+        """A cheap digest that changes whenever the images may have."""
+
+
+class ImageFiles(ImageSource):
+    """One file for each image."""
+
+    def __init__(self, paths: Iterable[str | Path]) -> None:
+        # One block of bytes: reference counts would copy a list of strings into every worker.
+        encoded = [os.fsencode(path) for path in paths]
+        self._names = b"".join(encoded)
+        self._starts = np.cumsum([0, *map(len, encoded)])
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def path(self, index: int) -> str:
+        return os.fsdecode(self._names[self._starts[index] : self._starts[index + 1]])
+
+    def open(self, index: int) -> Image.Image:
+        return read_image(self.path(index))
+
+    def stamp(self) -> str:
+        return stamp_files(map(self.path, range(len(self))))
+
+
+class ImageArray(ImageSource):
+    """Decoded images, uint8 [N, 3, H, W], which are read by whole batches."""
+
+    def __init__(self, pixels: np.ndarray, *, digest: str | None = None) -> None:
+        if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[1] != 3:
+            raise ValueError(f"expected uint8 [N, 3, H, W], not {pixels.dtype} {pixels.shape}")
+        self.pixels = pixels
+        if digest is not None:
+            self._digest = digest
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def open(self, index: int) -> Image.Image:
+        return Image.fromarray(self.pixels[index].transpose(1, 2, 0))
+
+    def stamp(self) -> str:
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> str:
+        return hashlib.sha256(np.ascontiguousarray(self.pixels).data).hexdigest()

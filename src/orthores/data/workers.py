@@ -1,0 +1,102 @@
+"""A DataLoader whose workers leave stopping to the main process.
+
+SLURM and Ctrl-C signal the whole process group. The main process then finishes its step and
+saves, and for that it needs its workers alive.
+"""
+
+import copy
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from orthores.errors import InputError
+
+__all__: list[str] = []
+
+_STOP_SIGNALS = {
+    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)
+}
+
+
+class _Worker(multiprocessing.Process):
+    """Blocks the signals: torch installs a SIGTERM handler that would replace ignoring them."""
+
+    def start(self) -> None:
+        self._stop_reader, self._stop_writer = multiprocessing.Pipe(duplex=False)
+        self._owner = os.getpid()
+        # Blocked before the fork, so that the worker is deaf from its first instruction.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        try:
+            super().start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # a fork server passes on no mask
+        threading.Thread(target=self._exit_when_unwanted, daemon=True).start()
+        super().run()
+
+    def terminate(self) -> None:
+        """What torch and multiprocessing call at exit, where SIGTERM would go unheard."""
+        self._stop_writer.send_bytes(b"")
+
+    def _exit_when_unwanted(self) -> None:
+        forked_by_server = multiprocessing.get_start_method() == "forkserver"
+        parent = os.getppid() if forked_by_server else self._owner
+        while os.getppid() == parent and not self._stop_reader.poll(0.5):
+            pass
+        os._exit(0)
+
+
+class _ErrorsAsValues(Dataset[Any]):
+    """An error raised in a worker would reach the user with a traceback in its message."""
+
+    def __init__(self, batches: Dataset[Any]) -> None:
+        self._batches = batches
+
+    def __getitem__(self, request: Any) -> Any:
+        try:
+            return self._batches[request]
+        except InputError as error:
+            return InputError(str(error))
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+class BatchLoader(DataLoader[Any]):
+    """Yields `batches[request]` for each request of the sampler."""
+
+    def __init__(
+        self, batches: Dataset[Any], sampler: Iterable[Any], *, workers: int, pin_memory: bool
+    ) -> None:
+        context: Any = None
+        if workers and os.name == "posix":
+            context = copy.copy(multiprocessing.get_context())
+            context.Process = _Worker
+        super().__init__(
+            _ErrorsAsValues(batches),
+            sampler=sampler,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            multiprocessing_context=context,
+            pin_memory=pin_memory,
+            generator=torch.Generator(),  # or each pass would draw from the global generator
+        )
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        # A generator, so the sampler reads the step only when the first batch is wanted:
+        # Lightning calls iter() before it has restored a checkpoint's step.
+        for batch in super().__iter__():
+            if isinstance(batch, InputError):
+                raise batch
+            yield batch
