@@ -1,0 +1,3 @@
+# x + f
+model:
+  policy: Linear

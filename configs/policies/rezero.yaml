@@ -1,0 +1,3 @@
+# x + alpha f, from alpha = 0
+model:
+  policy: ReZero
