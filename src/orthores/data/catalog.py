@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -37,13 +38,20 @@ def read_shipped(
     readers: SplitReaders, *, stage: str, classes: list[str] | None, options: DataOptions
 ) -> Catalog:
     """The set's own splits. Given `classes`, training images are read only if `stage` uses them."""
-    held_from_train = options.holdout > 0 and stage != "test"
+    held_from_train = options.holdout > 0 and (stage != "test" or "train" in readers)
     needs_train = classes is None or stage == "fit" or held_from_train or set(readers) == {"train"}
     if needs_train and "train" not in readers:
         raise InputError(f"data.root: {options.root} has no training split")
     splits = {name: read() for name, read in readers.items() if needs_train or name != "train"}
+    if classes is not None and stage != "fit" and set(readers) == {"train"}:
+        warnings.warn(
+            f"{splits['train'].origin}: has no validation split, so only the part that "
+            "data.val_fraction holds out is evaluated; to evaluate every image, move the class "
+            "folders into a folder named val",
+            stacklevel=2,
+        )
     known_to = "the training split" if classes is None else "the checkpoint"
-    classes = classes or sorted(splits["train"].classes)
+    classes = classes or splits["train"].classes
     splits = {name: split.relabel(classes, known_to=known_to) for name, split in splits.items()}
     return Catalog(classes, splits)
 

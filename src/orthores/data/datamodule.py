@@ -78,13 +78,13 @@ class ImageDataModule(LightningDataModule):
     def setup(self, stage: str = "fit") -> None:
         if "train" in self._splits or (self._splits and stage == self._stage):
             return
-        shipped = self._read_shipped(stage)
+        shipped = self._read_shipped(self.find_splits(), stage)
         self._adopt(shipped, self._decode(shipped))
         self._stage = stage
 
-    def _read_shipped(self, stage: str) -> Catalog:
+    def _read_shipped(self, readers: SplitReaders, stage: str) -> Catalog:
         shipped = read_shipped(
-            self.find_splits(), stage=stage, classes=self._given_classes, options=self.options
+            readers, stage=stage, classes=self._given_classes, options=self.options
         )
         self._inspect(shipped)
         return shipped

@@ -5,6 +5,7 @@ from importlib import import_module
 from orthores.data import datasets
 from orthores.data.augment.settings import Augmentation
 from orthores.data.datamodule import ImageDataModule
+from orthores.data.folder import FolderDataModule
 from orthores.errors import InputError
 
 __all__: list[str] = []
@@ -12,6 +13,10 @@ __all__: list[str] = []
 _DATASETS: dict[str, type[ImageDataModule]] = {
     "digits": datasets.DigitsDataModule,
     "cifar10": datasets.CIFAR10DataModule,
+    "cifar100": datasets.CIFAR100DataModule,
+    "tiny_imagenet": datasets.TinyImageNetDataModule,
+    "imagenet": datasets.ImageNetDataModule,
+    "folder": FolderDataModule,
 }
 
 

@@ -80,13 +80,13 @@ def _loader(
     workers = options.num_workers
     if workers is None:
         in_memory = isinstance(split.images, ImageArray)
-        workers = 0 if in_memory else min(_spare_cores(trainer), len(sampler))
+        workers = 0 if in_memory else min(spare_cores(trainer), len(sampler))
     strategy = getattr(trainer, "strategy", None)
     on_cuda = strategy is not None and strategy.root_device.type == "cuda"
     return BatchLoader(batches, sampler, workers=workers, pin_memory=on_cuda)
 
 
-def _spare_cores(trainer: Trainer | None) -> int:
+def spare_cores(trainer: Trainer | None) -> int:
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )

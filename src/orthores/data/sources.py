@@ -3,7 +3,7 @@
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -14,6 +14,24 @@ from orthores.data.decoding import read_image
 from orthores.data.files import stamp_files
 
 __all__: list[str] = []
+
+
+class PackedNames:
+    """NUL-terminated names in one block. Reference counts would copy a list into every worker."""
+
+    def __init__(self, block: bytes) -> None:
+        self._block = block
+        self._ends = np.flatnonzero(np.frombuffer(block, dtype=np.uint8) == 0)
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, index: int) -> str:
+        start = self._ends[index - 1] + 1 if index else 0
+        return os.fsdecode(self._block[start : self._ends[index]])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(os.fsdecode(self._block).split("\0")[:-1])
 
 
 class ImageSource(ABC):
@@ -35,22 +53,16 @@ class ImageFiles(ImageSource):
     """One file for each image."""
 
     def __init__(self, paths: Iterable[str | Path]) -> None:
-        # One block of bytes: reference counts would copy a list of strings into every worker.
-        encoded = [os.fsencode(path) for path in paths]
-        self._names = b"".join(encoded)
-        self._starts = np.cumsum([0, *map(len, encoded)])
+        self._paths = PackedNames(b"".join(os.fsencode(path) + b"\0" for path in paths))
 
     def __len__(self) -> int:
-        return len(self._starts) - 1
-
-    def path(self, index: int) -> str:
-        return os.fsdecode(self._names[self._starts[index] : self._starts[index + 1]])
+        return len(self._paths)
 
     def open(self, index: int) -> Image.Image:
-        return read_image(self.path(index))
+        return read_image(self._paths[index])
 
     def stamp(self) -> str:
-        return stamp_files(map(self.path, range(len(self))))
+        return stamp_files(self._paths)
 
 
 class ImageArray(ImageSource):

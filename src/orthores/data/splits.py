@@ -51,6 +51,12 @@ class Split:
         number = {name: label for label, name in enumerate(sorted(set(names)))}
         return cls.of(images, [number[name] for name in names], list(number), origin=origin)
 
+    def sorted_by_name(self) -> "Split":
+        """Number the classes in sorted order, which every layout of a set can agree on."""
+        if len(set(self.classes)) != len(self.classes):
+            raise InputError(f"{self.origin}: two classes have the same name")
+        return self.relabel(sorted(self.classes), known_to="itself")
+
     def __len__(self) -> int:
         return len(self.rows)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from orthores.data.augment import crops
+from orthores.data.augment import color, crops, erasing, mixing, randaugment
 from orthores.data.augment.settings import Augmentation
 from orthores.data.preprocessing import normalize, resize
 
@@ -41,4 +41,19 @@ def augment_batch(
         shifts = crops.sample_shifts(count, padding, generator)
         flips = crops.sample_flips(count, generator) & settings.flip
         images = crops.shift_and_flip(images, shifts, flips)
-    return normalize(images, mean, std), labels
+    if settings.randaugment_ops:
+        operations = randaugment.sample_operations(count, settings.randaugment_ops, generator)
+        images = randaugment.rand_augment(images, operations, settings.randaugment_magnitude)
+    if any(settings.color_jitter):
+        factors, order = color.sample_jitter(count, settings.color_jitter, generator)
+        images = color.color_jitter(images, factors, order)
+    if chance := settings.erase_probability:
+        boxes = erasing.sample_erased_boxes(count, (size, size), chance, generator)
+        images = erasing.erase(images.float(), boxes, generator)
+    images = normalize(images, mean, std)
+    if not (settings.mixup or settings.cutmix):
+        return images, labels
+    mix = mixing.sample_mix(
+        (size, size), mixup=settings.mixup, cutmix=settings.cutmix, generator=generator
+    )
+    return mixing.apply_mix(images, labels, mix, num_classes)

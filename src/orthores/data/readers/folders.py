@@ -1,11 +1,10 @@
 """Class folders: `<split>/<class>/**/<image>`."""
 
 import unicodedata
-import warnings
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from orthores.data.catalog import SplitReaders
 from orthores.data.files import broken_links, images_below, images_in, subfolders
 from orthores.data.sources import ImageFiles
 from orthores.data.splits import Split
@@ -21,10 +20,13 @@ SPLIT_ALIASES = {
 
 
 def split_folders(folder: Path) -> dict[str, Path]:
+    children = [*subfolders(folder), *broken_links(folder)]
+    named = [child for child in children if child.name.lower() in SPLIT_ALIASES]
+    if len(children) > 2 * len(named) and all(map(is_flat, named)):
+        return {}  # these are classes, and one of them is the vehicle `train`
     found: dict[str, Path] = {}
-    for child in [*subfolders(folder), *broken_links(folder)]:
-        if (split := SPLIT_ALIASES.get(child.name.lower())) is None:
-            continue
+    for child in named:
+        split = SPLIT_ALIASES[child.name.lower()]
         if split in found and found[split].resolve() != child.resolve():
             raise InputError(
                 f"{folder}: both {found[split].name} and {child.name} could be the {split} split; "
@@ -34,24 +36,30 @@ def split_folders(folder: Path) -> dict[str, Path]:
     return found
 
 
-def is_flat(folder: Path) -> bool:
-    """Whether there are no class folders: only images, perhaps inside `images`."""
-    return [child.name.lower() for child in subfolders(folder)] in ([], ["images"])
+def content_of(split: Path) -> Path:
+    """Step into a lone `images` folder, which is a wrapper and not a class."""
+    children = subfolders(split)
+    wrapped = [child.name.lower() for child in children] == ["images"] and not images_in(split)
+    return children[0] if wrapped else split
 
 
-def find_class_folders(folder: Path) -> SplitReaders:
+def is_flat(split: Path) -> bool:
+    return not subfolders(content_of(split))
+
+
+def find_class_folders(folder: Path) -> dict[str, Callable[[], Split]]:
     splits = split_folders(folder)
     if "val" in splits and "test" in splits and is_flat(splits["test"]):
-        unlabelled = splits.pop("test")
-        warnings.warn(f"{unlabelled}: has no labels, so `test` uses {splits['val']}", stacklevel=2)
+        del splits["test"]  # unlabelled, as competitions ship it
     return {
         name: partial(read_class_folders, path, training=name == "train")
         for name, path in splits.items()
     }
 
 
-def read_class_folders(folder: Path, *, training: bool) -> Split:
-    if is_flat(folder) and next(images_below(folder), None):
+def read_class_folders(split: Path, *, training: bool) -> Split:
+    folder = content_of(split)
+    if not subfolders(folder) and images_in(folder):
         raise InputError(
             f"{folder}: the images have no labels; put them in one folder for each class"
         )

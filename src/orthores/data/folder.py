@@ -1,0 +1,92 @@
+"""The user's own class folders."""
+
+import warnings
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from orthores.data.catalog import Catalog, SplitReaders
+from orthores.data.datamodule import ImageDataModule
+from orthores.data.files import subfolders
+from orthores.data.readers.folders import (
+    find_class_folders,
+    is_flat,
+    read_class_folders,
+    split_folders,
+)
+from orthores.data.splits import Split
+from orthores.errors import InputError
+
+__all__: list[str] = []
+
+_PHOTO_SIZE = 224
+_MAX_CACHED_SIZE = 128
+_MAX_CACHED_BYTES = 2 << 30
+_SIZE_SAMPLES = 16
+
+
+class FolderDataModule(ImageDataModule):
+    """`root/{train,val,test}/<class>/`, or `root/<class>/` with a seeded validation split."""
+
+    def find_splits(self) -> SplitReaders:
+        if self.options.root is None:
+            raise InputError("data.root: needed for `folder`; give the folder of your images")
+        root = Path(self.options.root).expanduser().resolve()
+        if not root.is_dir():
+            raise InputError(
+                f"data.root: {root} {'is a file' if root.exists() else 'does not exist'}"
+            )
+        folder = _data_folder(root)
+        readers = find_class_folders(folder)
+        if not readers:
+            return {"train": partial(read_class_folders, folder, training=True)}
+        splits = split_folders(folder)
+        if "test" in splits and "test" not in readers:
+            warnings.warn(f"{splits['test']}: has no labels, so `test` uses val", stacklevel=2)
+        if set(readers) == {"train"} and len(children := subfolders(folder)) > 1:
+            others = ", ".join(child.name for child in children if child != splits["train"])
+            warnings.warn(
+                f"{folder}: no folder is named val, so validation images are held out of train, "
+                f"and these are not used: {others}",
+                stacklevel=2,
+            )
+        return readers
+
+    def _inspect(self, shipped: Catalog) -> None:
+        sizes = {name: _common_side(split) for name, split in shipped.splits.items()}
+        # Evaluation may come without training images, and must arrive at the same size.
+        side = next(sizes[name] for name in ("val", "test", "train") if name in sizes)
+        size = self.options.image_size or min(side or _PHOTO_SIZE, _PHOTO_SIZE)
+        count = sum(map(len, shipped.splits.values()))
+        small = size <= _MAX_CACHED_SIZE and count * 3 * size**2 <= _MAX_CACHED_BYTES
+        # A resized crop draws on pixels that a copy at the final size would have lost.
+        lossless = self.options.augment.crop != "resized" or set(sizes.values()) == {size}
+        self.native_size, self.in_memory = size, small and lossless
+
+
+def _data_folder(root: Path) -> Path:
+    """`root`, or the one data set inside it."""
+    if split_folders(root):
+        return root
+    children = subfolders(root)
+    inside = [c for c in children if not all(map(is_flat, split_folders(c).values()))]
+    if len(inside) > 1:
+        raise InputError(
+            f"data.root: {root} holds several data sets; choose one of "
+            + ", ".join(child.name for child in inside)
+        )
+    if len(children) == 1 and not is_flat(children[0]):
+        return _data_folder(children[0])
+    return inside[0] if inside else root
+
+
+def _common_side(split: Split) -> int | None:
+    """The side of the images, if a sample from all over the split are equal squares."""
+    count = min(_SIZE_SAMPLES, len(split))
+    sides: set[int] = set()
+    for sample in range(count):
+        with suppress(InputError):  # reported when the image is really needed
+            sides.update(split.images.open(split.rows[sample * len(split) // count]).size)
+        if len(sides) > 1:
+            return None
+    return next(iter(sides), None)
