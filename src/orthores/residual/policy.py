@@ -24,6 +24,7 @@ class SiteInfo:
         depth: The number of blocks in the model. `apply_policy` fills it in.
         read_only_output: The model never changes the site's output in place, which lets the
             orthogonal update keep less for backward.
+        causal: A token must not see later ones, so `apply_policy` refuses the global scope.
     """
 
     name: str
@@ -33,6 +34,7 @@ class SiteInfo:
     feature_dim: int = -1
     depth: int = 0
     read_only_output: bool = False
+    causal: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from orthores.errors import InputError
 from orthores.residual.basic import Linear
 from orthores.residual.per_layer import PerLayer
-from orthores.residual.policy import Policy, Progress, SiteInfo, arguments_of
+from orthores.residual.policy import Policy, Progress, SiteInfo, arguments_of, walk
 from orthores.residual.projection import check_shapes
 
 __all__ = ["ResidualSite", "advance", "apply_policy", "find_sites", "site_rules"]
@@ -58,10 +58,22 @@ def apply_policy(model: nn.Module, policy: Policy) -> None:
     # A rule with random initial parameters must not shift the random numbers of the rest.
     with torch.random.fork_rng(devices=[]):
         updates = [policy.build(info) for info in infos]
+    if any(info.causal for info in infos):
+        _refuse_global_scope(policy, updates)
     device = next(model.parameters(), torch.empty(0)).device
     for site, info, update in zip(sites, infos, updates, strict=True):
         site.update = update.to(device).train(site.training)
         site.info, site.policy, site.progress = info, policy, None
+
+
+def _refuse_global_scope(policy: Policy, updates: list[nn.Module]) -> None:
+    # The updates too, because a user's policy may build a global rule that it does not hold.
+    parts = [*walk(policy), *nn.ModuleList(updates).modules()]
+    if any(getattr(part, "scope", None) == "global" for part in parts):
+        raise InputError(
+            "the global scope sums over all tokens, so in a causal model it would leak future "
+            "tokens into earlier ones; use scope='feature'"
+        )
 
 
 def advance(model: nn.Module, *, step: int, epoch: int = 0, seed: int = 0) -> None:

@@ -1,0 +1,93 @@
+"""timm's models by name, with residual sites."""
+
+import difflib
+from typing import Any
+
+import timm
+from torch import nn
+
+from orthores.errors import InputError
+from orthores.residual.policy import Policy
+from orthores.retrofitting import retrofit
+from orthores.retrofitting.values import image_outline, stand_in
+
+__all__: list[str] = []
+
+Channels = tuple[float, ...]
+
+
+def create_timm_model(
+    name: str,
+    *,
+    policy: Policy,
+    checkpointing: bool,
+    num_classes: int,
+    image_size: int,
+    drop_path: float,
+    patch_size: int | None = None,
+    pretrained: bool = False,
+) -> nn.Module:
+    """The retrofitted model. `create_model` describes the arguments."""
+    config = timm_config(name)
+    options: dict[str, Any] = {"num_classes": num_classes, "drop_path_rate": drop_path}
+    if config.fixed_input_size:
+        options["img_size"] = image_size
+    if patch_size is not None:
+        options["patch_size"] = patch_size
+    if pretrained and not config.has_weights:
+        raise InputError(f"timm/{name} has no pretrained weights")
+    model = _build(name, options, pretrained)
+
+    # timm would drop the pixels beyond the last whole patch.
+    patch = getattr(getattr(model, "patch_embed", None), "patch_size", None)
+    as_published = patch_size is None and image_size == config.input_size[-1]
+    if isinstance(patch, tuple) and image_size % patch[0] and not as_published:
+        raise InputError(
+            f"timm/{name}: patch_size {patch[0]} does not divide image_size {image_size}"
+        )
+    if checkpointing:
+        try:
+            model.set_grad_checkpointing(True)
+        except (AssertionError, AttributeError, NotImplementedError) as error:
+            raise InputError(f"checkpointing is set, but timm/{name} has no such option") from error
+    try:
+        example = stand_in(image_outline(image_size), next(model.parameters()))
+        return retrofit(model, policy, example)
+    except InputError as error:
+        raise InputError(f"timm/{name} at {image_size} px: {error}") from error
+
+
+def pretrained_normalization(model: nn.Module) -> tuple[Channels, Channels]:
+    """The mean and standard deviation with which a timm model's weights were trained."""
+    config: Any = model.pretrained_cfg
+    return tuple(map(float, config["mean"])), tuple(map(float, config["std"]))
+
+
+def timm_config(name: str) -> Any:
+    """timm's record of a built-in model. A name that points to a hub or a folder is refused."""
+    architecture = name.partition(".")[0]
+    if ":" in name or not timm.is_model(architecture):
+        close = difflib.get_close_matches(architecture, timm.list_models())
+        hint = f"did you mean {' or '.join(close)}?" if close else "see timm.list_models()"
+        raise InputError(f"timm has no built-in model named {name!r}; {hint}")
+    try:
+        return timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError as error:
+        known = ", ".join(timm.list_pretrained(f"{architecture}.*")) or "none"
+        raise InputError(f"timm has no weights named {name!r} (it has: {known})") from error
+
+
+def _build(name: str, options: dict[str, Any], pretrained: bool) -> Any:
+    try:
+        return timm.create_model(name, pretrained=pretrained, **options)
+    except Exception as error:  # timm, the hub client and its HTTP library each have their own
+        if isinstance(error, TypeError):
+            if "'drop_path_rate'" in str(error) and options.get("drop_path_rate") == 0:
+                return _build(name, options | {"drop_path_rate": None}, pretrained)
+            for option, value in options.items():
+                if repr(option) in str(error):
+                    ours = option.removesuffix("_rate").replace("img", "image")
+                    message = f"{ours} is set to {value}, but timm/{name} has no such option"
+                    raise InputError(message) from error
+        action = "download or load the pretrained weights" if pretrained else "build the model"
+        raise InputError(f"timm/{name}: cannot {action} with {options}: {error!r}") from error

@@ -1,0 +1,100 @@
+"""The block classes that `retrofit` knows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from orthores.errors import InputError
+
+__all__ = ["register_block"]
+
+_KINDS = ("attn", "mlp", "conv")
+
+
+@dataclass(frozen=True)
+class BlockLayout:
+    """What an example pass cannot tell about a block. `register_block` describes the fields."""
+
+    kinds: tuple[str, ...]
+    feature_dim: int = -1
+    causal: bool = False
+    # Nothing in the block changes a site's output in place before the block's last site.
+    read_only_inside: bool = False
+
+
+_ENCODER = BlockLayout(("attn", "mlp"), read_only_inside=True)
+_DECODER = BlockLayout(("attn", "mlp"), causal=True, read_only_inside=True)
+_PARALLEL = BlockLayout(("attn",))  # attention and MLP share one addition
+_MLP = BlockLayout(("mlp",))
+_CONV = BlockLayout(("conv",), feature_dim=1)
+
+# By name, so that neither library is imported for a model of the other.
+_TIMM = {
+    "layers.attention_pool": {"AttentionPoolLatent": _MLP},
+    "models.beit": {"Block": _ENCODER},
+    "models.convnext": {"ConvNeXtBlock": _CONV},
+    "models.eva": {"EvaBlock": _ENCODER, "EvaBlockPostNorm": _ENCODER},
+    "models.mlp_mixer": {"MixerBlock": _ENCODER, "ResBlock": _ENCODER, "SpatialGatingBlock": _MLP},
+    "models.resnet": {"BasicBlock": _CONV, "Bottleneck": _CONV},
+    "models.resnetv2": {"PreActBasic": _CONV, "PreActBottleneck": _CONV, "Bottleneck": _CONV},
+    "models.swin_transformer": {"SwinTransformerBlock": _ENCODER},
+    "models.swin_transformer_v2": {"SwinTransformerV2Block": _ENCODER},
+    "models.swin_transformer_v2_cr": {"SwinTransformerV2CrBlock": _ENCODER},
+    "models.vision_transformer": {
+        "Block": _ENCODER,
+        "ResPostBlock": _ENCODER,
+        "ParallelThingsBlock": _ENCODER,
+        "ParallelScalingBlock": _PARALLEL,
+        "DiffParallelScalingBlock": _PARALLEL,
+    },
+    "models.vision_transformer_relpos": {"RelPosBlock": _ENCODER, "ResPostRelPosBlock": _ENCODER},
+}
+_TRANSFORMERS = {
+    "deit": {"DeiTLayer": _ENCODER},
+    "gpt2": {"GPT2Block": _DECODER},
+    "llama": {"LlamaDecoderLayer": _DECODER},
+    "mistral": {"MistralDecoderLayer": _DECODER},
+    "qwen2": {"Qwen2DecoderLayer": _DECODER},
+    "qwen3": {"Qwen3DecoderLayer": _DECODER},
+    "vit": {"ViTLayer": _ENCODER},
+}
+SHIPPED = {f"timm.{module}": blocks for module, blocks in _TIMM.items()} | {
+    f"transformers.models.{family}.modeling_{family}": blocks
+    for family, blocks in _TRANSFORMERS.items()
+}
+
+_registered: dict[type, BlockLayout] = {}
+
+
+def register_block(
+    block_class: type[nn.Module],
+    *,
+    kinds: Sequence[str],
+    feature_dim: int = -1,
+    causal: bool = False,
+) -> None:
+    """Let `retrofit` put sites into blocks of this class, and of subclasses that keep its forward.
+
+    Args:
+        block_class: Its `forward` must write each residual addition as `+` or `+=`.
+        kinds: `attn`, `mlp` or `conv` for each residual addition, in the order in which they run.
+            Empty declares that the class's additions are not residual and stay as they are.
+        feature_dim: The stream's feature axis: -1 for tokens, 1 for NCHW feature maps.
+        causal: A token must not see later ones, which rules out the global scope.
+    """
+    if not (isinstance(block_class, type) and issubclass(block_class, nn.Module)):
+        raise TypeError(f"block_class must be a subclass of nn.Module, not {block_class!r}")
+    if isinstance(kinds, str) or any(kind not in _KINDS for kind in kinds):
+        raise InputError(f"kinds must be a list drawn from {', '.join(_KINDS)}, not {kinds!r}")
+    if type(feature_dim) is not int or feature_dim == 0:
+        raise InputError(f"feature_dim must be an axis other than the batch, not {feature_dim!r}")
+    _registered[block_class] = BlockLayout(tuple(kinds), feature_dim, causal)
+
+
+def layout_of(module: nn.Module) -> BlockLayout | None:
+    for cls in type(module).__mro__:
+        layout = _registered.get(cls) or SHIPPED.get(cls.__module__, {}).get(cls.__qualname__)
+        if layout or "forward" in vars(cls):
+            return layout
+    return None
