@@ -146,3 +146,14 @@ def _find_class(path: str, where: str) -> type[Policy]:
     if not (isinstance(found, type) and issubclass(found, Policy)):
         raise InputError(f"{where}: {path!r} is not a subclass of orthores.policies.Policy")
     return found
+
+
+def short_name(policy: Policy) -> str:
+    """The class and the options that are not at their defaults: `Stochastic(p=0.3)`."""
+    defaults = inspect.signature(type(policy)).parameters
+    changed = ", ".join(
+        f"{name}={short_name(value) if isinstance(value, Policy) else _plain(value, Policy, name)}"
+        for name, value in arguments_of(policy).items()
+        if value != defaults[name].default
+    )
+    return f"{type(policy).__name__}({changed})" if changed else type(policy).__name__

@@ -1,0 +1,90 @@
+"""The command line. `python train.py`, `orthores` and `python -m orthores` are one program."""
+
+import importlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import orthores
+from orthores.errors import InputError
+from orthores.runs.signals import follow_parent, is_child_rank
+
+__all__ = ["main"]
+
+# Command: its module and function, and its line of help. A module is imported only when it runs.
+_COMMANDS = {
+    "fit": ("fit.main", "Train a model, or continue the same run."),
+    "validate": ("evaluate.validate", "Score a checkpoint on the validation split."),
+    "test": ("evaluate.test", "Score a checkpoint on the test split."),
+    "predict": ("predict.main", "Name the most likely classes of image files."),
+    "describe": ("describe.main", "Show a config's parameters, FLOPs, sites and steps."),
+    "check-data": ("check_data.main", "Count the images, and list the unreadable ones."),
+    "sweep": ("sweep.main", "Run a study: arms times seeds, then its report."),
+    "report": ("report.main", "Make figures and tables from a folder of runs."),
+    "export": ("export.main", "Write a checkpoint as safetensors, and optionally ONNX."),
+}
+# Advice from Lightning that does not hold for these loaders, loggers and launchers.
+_MISPLACED_ADVICE = (
+    ".*does not have many workers",
+    ".*dataloader is not resumable",
+    ".*smaller than the logging interval",
+    ".*`srun` command is available",
+    ".*to make sure each sample gets evaluated exactly once",
+    ".*sync_dist=True",
+    ".*LeafSpec",
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status: 0, 1 failed, 2 bad input, 3 diverged, 128+signal."""
+    command, *args = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(orthores.__version__ if command == "--version" else _usage())
+        return 0
+    if is_child_rank():
+        follow_parent()
+    # So that `class_path: my_rule.Clipped` finds my_rule.py however the program was started.
+    if (here := os.getcwd()) not in sys.path:  # noqa: PTH109
+        sys.path.append(here)
+    try:
+        if command not in _COMMANDS:
+            raise InputError(f"unknown command {command!r}; choose from {', '.join(_COMMANDS)}")
+        module, function = _COMMANDS[command][0].split(".")
+        run = getattr(importlib.import_module(f"orthores.cli.{module}"), function)
+        with _plain_messages():
+            return run(args)
+    except (InputError, OSError) as error:
+        named = isinstance(error, OSError) and error.filename
+        message = f"{error.filename}: {error.strerror}" if named else error  # type: ignore[union-attr]
+        print(f"error: {message}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<12}{text}" for name, (_, text) in _COMMANDS.items())
+    return (
+        "Train and study networks with the orthogonal residual update.\n\n"
+        f"usage: python train.py COMMAND [options]\n\n{commands}\n\n"
+        "`COMMAND --help` explains every option. To begin:\n"
+        "  python train.py fit --config configs/quickstart.yaml"
+    )
+
+
+@contextmanager
+def _plain_messages() -> Iterator[None]:
+    for name in "lightning.pytorch", "lightning.fabric":
+        logging.getLogger(name).setLevel(logging.WARNING)
+    original = warnings.formatwarning
+    warnings.formatwarning = lambda message, *args, **kwargs: f"warning: {message}\n"
+    try:
+        with warnings.catch_warnings():
+            for pattern in _MISPLACED_ADVICE:
+                warnings.filterwarnings("ignore", pattern)
+            yield
+    finally:
+        warnings.formatwarning = original

@@ -1,0 +1,84 @@
+"""`predict`: image files in, class names out."""
+
+import csv
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orthores.cli.arguments import Arguments
+from orthores.cli.evaluate import open_checkpoint, open_data
+from orthores.data import find_images, load_for_prediction
+from orthores.errors import InputError
+from orthores.exchange import load
+
+__all__: list[str] = []
+
+Batches = Iterator[tuple[list[str], Tensor]]
+
+
+def main(args: list[str]) -> int:
+    parser = Arguments("predict", "Print each image's likeliest classes, as tab-separated rows.")
+    add = parser.add_argument
+    add("images", nargs="*", help="image files or folders; without any, the run's test split")
+    add("--ckpt_path", type=Path, required=True, help="a checkpoint, or an export's folder")
+    add("--top_k", type=int, default=5, help="classes to print for each image (default: 5)")
+    add("--batch_size", type=int, default=64, help="images at a time (default: 64)")
+    add("--device", help="such as cpu or cuda:1 (default: cuda if there is one)")
+    options = parser.parse_intermixed_args(args)
+    for name in "top_k", "batch_size":
+        if getattr(options, name) < 1:
+            raise InputError(f"--{name} must be 1 or more, not {getattr(options, name)}")
+    device = _device(options.device)
+    paths = find_images(options.images) if options.images else None
+    net: Any = load(options.ckpt_path).to(device, torch.float32)
+    if paths is None:
+        batches = _test_split(options.ckpt_path, options.batch_size)
+    elif preprocessing := getattr(net, "preprocessing", None):
+        batches = _files(paths, preprocessing, options.batch_size)
+    else:
+        raise InputError(f"{options.ckpt_path}: does not say how its images are preprocessed")
+
+    rows = csv.writer(sys.stdout, delimiter="\t", lineterminator="\n")
+    header = [("image", "rank", "class", "probability")]
+    for names, images in batches:
+        with torch.inference_mode():
+            probabilities = net(images.to(device)).softmax(-1)
+        top = probabilities.topk(min(options.top_k, probabilities.shape[-1]))
+        classes = getattr(net, "class_names", None) or range(probabilities.shape[-1])
+        rows.writerows(header)
+        header = []
+        for name, values, labels in zip(names, *(t.tolist() for t in top), strict=True):
+            for rank, (value, label) in enumerate(zip(values, labels, strict=True), 1):
+                rows.writerow((name, rank, classes[label], f"{value:.4f}"))
+    return 0
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        return torch.empty(
+            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
+        ).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"--device {name}: {str(error).splitlines()[0]}") from error
+
+
+def _files(paths: list[Path], preprocessing: dict[str, Any], batch_size: int) -> Batches:
+    for start in range(0, len(paths), batch_size):
+        batch = paths[start : start + batch_size]
+        yield [str(path) for path in batch], load_for_prediction(batch, preprocessing)
+
+
+def _test_split(path: Path, batch_size: int) -> Batches:
+    if path.is_dir():
+        raise InputError(f"{path}: an export names no data set; give image files or a folder")
+    flags = [f"--ckpt_path={path}", f"--data.batch_size={batch_size}"]
+    cli, checkpoint = open_checkpoint("predict", flags)
+    data, done = open_data(cli, checkpoint["orthores"], "test"), 0
+    for batch in data.test_dataloader():
+        images, _ = data.on_after_batch_transfer(batch)
+        yield [f"test/{done + index}" for index in range(len(images))], images
+        done += len(images)

@@ -1,0 +1,123 @@
+"""Config files and flags as one ordered list of assignments, each knowing where it came from."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orthores.config.reading import find_config, parse_yaml, read_yaml
+from orthores.errors import InputError
+
+__all__: list[str] = []
+
+COMMAND_LINE = "command line"
+MAX_FILES = 100
+
+_SECTIONS = ("model", "data", "data.augment", "trainer", "stream", "checkpoint")
+_POLICY = "model.policy"
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """`key` is dotted. For an object it holds the class, and `key.option` holds each option."""
+
+    key: str
+    value: Any
+    source: str
+
+    @property
+    def flag(self) -> str:
+        return (
+            f"--{self.key}={self.value if isinstance(self.value, str) else json.dumps(self.value)}"
+        )
+
+    @property
+    def sets_policy(self) -> bool:
+        return self.key == _POLICY or self.key.startswith(f"{_POLICY}.")
+
+
+def read_arguments(args: Sequence[str]) -> list[Assignment]:
+    """The assignments in `--config FILE` and `--key value` arguments, in order."""
+    assignments: list[Assignment] = []
+    files: list[Path] = []
+    words = iter(args)
+    for word in words:
+        if not word.startswith("--") and word != "-c":
+            raise InputError(f"unexpected argument {word!r}; options look like --key value")
+        key, equals, text = word.lstrip("-").partition("=")
+        text = text if equals else next(words, "")
+        if not text.strip() or (not equals and text.startswith("--")):
+            raise InputError(f"--{key} needs a value")
+        if key in ("config", "c"):
+            assignments += _read_file(find_config(text), (), files)
+        elif key in _SECTIONS and not text.startswith("{"):
+            path = find_config(text)
+            assignments += flatten(read_yaml(path), str(path), key)
+        else:
+            # Other values stay text, for the parser to read by the option's type.
+            untyped = text.startswith("{") or key.startswith(_POLICY) or text == "None"
+            assignments += flatten(
+                parse_yaml(text, f"--{key}") if untyped else text, COMMAND_LINE, key
+            )
+    return assignments
+
+
+def _read_file(path: Path, including: tuple[Path, ...], files: list[Path]) -> list[Assignment]:
+    if path.resolve() in including:
+        raise InputError(f"{path}: base: the file is its own base")
+    files.append(path)
+    if len(files) > MAX_FILES:
+        raise InputError(f"{path}: base: more than the limit of {MAX_FILES} config files")
+    content = read_yaml(path)
+    bases = content.pop("base", [])
+    assignments = []
+    for base in bases if isinstance(bases, list) else [bases]:
+        if not isinstance(base, str):
+            raise InputError(f"{path}: base: expected a file or a list of files, not {base!r}")
+        assignments += _read_file(find_config(base, path), (*including, path.resolve()), files)
+    own = list(flatten(content, str(path)))
+    seen = set()
+    for assignment in own:  # `a.b: 1` beside `a: {b: 2}`, which YAML itself allows
+        if assignment.key in seen:
+            raise InputError(f"{path}: {assignment.key} is given twice")
+        seen.add(assignment.key)
+    # A class comes before its options, whatever their order in the file.
+    return assignments + sorted(own, key=lambda assignment: assignment.key.count("."))
+
+
+def flatten(value: Any, source: str, key: str = "") -> Iterator[Assignment]:
+    if isinstance(value, Mapping):
+        for name in sorted(value, key=lambda name: name != "class_path"):
+            yield from flatten(value[name], source, f"{key}.{name}" if key else name)
+    else:
+        parts = [part for part in key.split(".") if part not in ("class_path", "init_args")]
+        yield Assignment(".".join(parts), value, source)
+
+
+def fold_policy(assignments: Sequence[Assignment], default: str) -> dict[str, Any]:
+    """The policy's spec. Naming a class drops the options given before, so none carries over."""
+    holder: dict[str, Any] = {"policy": default}
+    for assignment in assignments:
+        if assignment.sets_policy:
+            *parents, name = assignment.key.split(".")[1:]
+            node = holder
+            for parent in parents:
+                if not isinstance(node.get(parent), dict):
+                    node[parent] = {"class_path": node[parent]} if parent in node else {}
+                node = node[parent]
+            node[name] = assignment.value
+    return holder["policy"]
+
+
+def blame(message: str, assignments: Sequence[Assignment]) -> str:
+    """Put before a message that starts with a key the file that last set it, if a file did."""
+    key = message.split()[0].rstrip(":")
+    exact = [a for a in assignments if a.key == key]
+    related = [a for a in assignments if f"{key}.".startswith(f"{a.key}.")]
+    within = [a for a in assignments if a.key.startswith(f"{key}.")]
+    named = [a for a in within if a.key.rpartition(".")[2] in message.split()]
+    culprits = named or exact or related or within
+    if not culprits or culprits[-1].source == COMMAND_LINE:
+        return message
+    return f"{culprits[-1].source}: {message}"

@@ -1,0 +1,56 @@
+"""What a finished run adds for reports: final features and transition points."""
+
+import csv
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from orthores.data import ImageDataModule
+from orthores.residual.probe import side_pass
+from orthores.storage.atomic import atomic_file
+from orthores.storage.run_folder import RunFolder
+from orthores.transition import find_transition
+
+__all__: list[str] = []
+
+MAX_FEATURE_ROWS = 10_000
+
+
+def store_features(
+    folder: RunFolder, net: Any, data: ImageDataModule, device: torch.device, limit: int
+) -> None:
+    """The head's input for the first validation images, in the same order for every run."""
+    rows: list[Tensor] = []
+
+    def keep(head: nn.Module, args: tuple[Tensor, ...]) -> None:
+        rows.append(args[0].flatten(1).float().cpu().clone())  # a view would keep all the tokens
+
+    limit, dtype = min(limit, MAX_FEATURE_ROWS), next(net.parameters()).dtype
+    data.trainer = data.plan = None  # the loader then gives the whole split, in order
+    with net.get_classifier().register_forward_pre_hook(keep), side_pass(net.to(device)):
+        for batch in data.val_dataloader():
+            images, _ = data.on_after_batch_transfer(
+                data.transfer_batch_to_device(batch, device, 0)
+            )
+            net(images.to(dtype))
+            if sum(map(len, rows)) >= limit:
+                break
+    with atomic_file(folder.features) as file:
+        np.save(file, torch.cat(rows)[:limit].numpy())
+
+
+def find_transitions(folder: RunFolder) -> dict[str, dict[str, Any] | None]:
+    if not folder.stream.exists():
+        return {}
+    curves: dict[str, tuple[list[int], list[float]]] = {}
+    with folder.stream.open(newline="", encoding="utf-8") as file:
+        for row in csv.DictReader(file):
+            if row["statistic"] == "x_norm_sq":
+                steps, values = curves.setdefault(row["site"], ([], []))
+                steps.append(int(row["step"]))
+                values.append(float(row["value"]))
+    found = {site: find_transition(*curve) for site, curve in curves.items()}
+    return {site: point and asdict(point) for site, point in found.items()}

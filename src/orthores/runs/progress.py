@@ -1,0 +1,63 @@
+"""One progress bar for the whole run, and a line for each validation."""
+
+import sys
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from tqdm import tqdm
+
+from orthores.training.monitor import TrainingMonitor
+from orthores.training.schedules import RunLength
+
+__all__: list[str] = []
+
+
+class RunProgress(ProgressBar):
+    def __init__(self, length: RunLength, monitor: TrainingMonitor) -> None:
+        super().__init__()
+        self._length, self._monitor = length, monitor
+        self._bar: Any = None
+        self._enabled = True
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if self._enabled:
+            self._bar = tqdm(
+                total=self._length.steps,
+                initial=trainer.global_step,
+                unit="step",
+                dynamic_ncols=True,
+                leave=False,
+                mininterval=0.2 if sys.stderr.isatty() else 60,  # spare a cluster's log file
+            )
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        if self._bar is not None:
+            epoch = f"epoch {trainer.current_epoch + 1}/{self._length.epochs}"
+            self._bar.set_description(epoch, refresh=False)
+            self._bar.update(trainer.global_step - self._bar.n)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if self._bar is not None:
+            scores = pl_module.last_scores
+            line = (
+                f"epoch {trainer.current_epoch + 1}/{self._length.epochs}  "
+                f"step {trainer.global_step}  train loss {self._monitor.loss:.4f}  "
+                f"val loss {scores['loss']:.4f}  top-1 {scores['acc1']:.2f}%"
+            )
+            if sys.stderr.isatty():
+                self._bar.write(line)
+            else:
+                print(line, flush=True)
+
+    def on_train_end(self, *args: Any) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    on_exception = on_train_end

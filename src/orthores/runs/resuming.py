@@ -1,0 +1,63 @@
+"""What a run folder already holds, and whether this command may continue it."""
+
+import warnings
+from typing import Any
+
+from orthores.config.settings import differences
+from orthores.errors import InputError
+from orthores.storage.checkpoint import read_checkpoint
+from orthores.storage.run_folder import RunFolder
+
+__all__: list[str] = []
+
+
+def finished_result(folder: RunFolder, settings: dict[str, Any]) -> dict[str, Any] | None:
+    """The result of this same run, if it has already ended."""
+    result = folder.read_result() if folder.result.exists() else None
+    if result is None or result["status"] not in ("done", "diverged"):
+        return None
+    _refuse_changes(folder, result["settings"], settings)
+    if result["status"] == "done":
+        try:
+            read_checkpoint(folder.last)
+        except InputError as error:
+            warnings.warn(f"the run is finished, but {error}", stacklevel=2)
+    return result
+
+
+def resume_point(folder: RunFolder, settings: dict[str, Any]) -> dict[str, Any] | None:
+    """The checkpoint to continue from, or None if there is no work to lose by starting."""
+    way_out = (
+        f"copy {folder.best.name} over it to continue from there, or " * folder.best.exists()
+        + "delete the run folder to start again"
+    )
+    if folder.last.exists():
+        try:
+            checkpoint = read_checkpoint(folder.last)
+        except InputError as error:
+            raise InputError(f"{error}; {way_out}" if "damaged" in str(error) else error) from error
+        if "settings" not in checkpoint["orthores"]:
+            raise InputError(f"{folder.last}: not written by fit; start from it with --init_from")
+        _refuse_changes(folder, checkpoint["orthores"]["settings"], settings)
+        return checkpoint
+    if folder.result.exists():
+        if steps := folder.read_result()["steps"]:
+            raise InputError(f"{folder.last}: missing, but the run was at step {steps}; {way_out}")
+    else:
+        for path in folder.config, folder.best, folder.features, folder.launches, *folder.logs():
+            if path.exists():
+                raise InputError(
+                    f"run_dir: {folder.path} is not a run folder, and its {path.name} would be "
+                    "overwritten; choose another"
+                )
+    return None
+
+
+def _refuse_changes(folder: RunFolder, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+    if lines := differences(stored, wanted):
+        raise InputError(
+            f"{folder.path} holds a run with other settings (stored -> given):\n"
+            + "\n".join(lines)
+            + "\nChoose another --run_dir. To train on from this run's weights, add "
+            f"--init_from {folder.last}"
+        )

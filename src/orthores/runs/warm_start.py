@@ -1,0 +1,54 @@
+"""`init_from`: a new run that starts from a checkpoint's weights."""
+
+from pathlib import Path
+from typing import Any
+
+from orthores.data import ImageDataModule
+from orthores.errors import InputError
+from orthores.residual.site import policy_parameters
+from orthores.residual.spec import to_spec
+from orthores.storage.checkpoint import net_weights
+from orthores.training.classifier import ImageClassifier
+
+__all__: list[str] = []
+
+
+def warm_start(
+    model: ImageClassifier, data: ImageDataModule, checkpoint: dict[str, Any], path: Path
+) -> dict[str, Any]:
+    """Load what fits, and return a report of what was not loaded and why."""
+    stored, weights, net = checkpoint["orthores"], net_weights(checkpoint), model.net
+    own, rules = net.state_dict(), policy_parameters(net)
+    head = {
+        name
+        for name, parameter in net.named_parameters()
+        if any(parameter is p for p in net.get_classifier().parameters())
+    }
+    same_policy = stored["policy"] == to_spec(model.policy)
+
+    def obstacle(name: str) -> str | None:
+        if name not in weights:
+            return "not in the checkpoint"
+        if name in head and stored["classes"] not in (None, data.classes):
+            return "the classes differ"
+        if name in rules and not same_policy:
+            return "the policy differs"  # an `alpha` means something else under another rule
+        if weights[name].shape != own[name].shape:
+            return f"shape {list(weights[name].shape)}, not {list(own[name].shape)}"
+        return None
+
+    fresh = {name: reason for name in own if (reason := obstacle(name))}
+    backbone = own.keys() - head - rules.keys()
+    other_heads = stored["architecture"].get("heads") != net.architecture.get("heads")
+    if len(backbone & fresh.keys()) > len(backbone) / 2 or other_heads:
+        raise InputError(
+            f"{path} holds {stored['architecture']}, whose weights do not fit {net.architecture}"
+        )
+    net.load_state_dict(own | {name: weights[name] for name in own.keys() - fresh.keys()})
+    return {
+        "path": str(path),
+        "step": checkpoint["global_step"],
+        "loaded": len(own) - len(fresh),
+        "not_loaded": fresh
+        | dict.fromkeys(sorted(weights.keys() - own.keys()), "not in the model"),
+    }

@@ -1,0 +1,54 @@
+"""Keeping step-dependent policies and random numbers in time with a Trainer."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from orthores.residual.site import advance, find_sites
+from orthores.seeds import derive_seed
+
+__all__ = ["PolicyClock"]
+
+
+class PolicyClock(Callback):
+    """Advances `Stochastic`, `Switch` and the like in a LightningModule of your own.
+
+    `ImageClassifier` needs no clock.
+
+    Args:
+        seed: The seed of the policy's draws.
+    """
+
+    def __init__(self, *, seed: int = 0) -> None:
+        self.seed = seed
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        advance(pl_module, step=trainer.global_step, epoch=trainer.current_epoch, seed=self.seed)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        progress = find_sites(pl_module)[0].progress
+        checkpoint["orthores_progress"] = vars(progress) if progress else None
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if progress := checkpoint.get("orthores_progress"):
+            advance(pl_module, **progress)
+
+
+def seed_batch(device: torch.device, *position: int) -> None:
+    """Seed the global generators from a batch's position, so that a resume has none to restore."""
+    seed = derive_seed("batch", *position)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    # torch.manual_seed would visit every kind of device, which is slow for each batch.
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
