@@ -130,7 +130,7 @@ class ImageDataModule(LightningDataModule):
             f"{n:,} {key}, not {official[key]:,}" for key, n in found.items() if n != official[key]
         ]
         if gaps:
-            origin = next(iter(shipped.splits.values())).origin
+            origin = shipped.splits[min(shipped.splits, key=SPLIT_NAMES.index)].origin
             warnings.warn(f"{origin}: not the full data set ({'; '.join(gaps)})", stacklevel=2)
         return not gaps
 

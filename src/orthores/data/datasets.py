@@ -64,7 +64,10 @@ class _PublishedDataModule(ImageDataModule):
             problem = (
                 f"holds no {self._title} in a known layout" if root.exists() else "does not exist"
             )
-            advice = "expected train and val class folders, the ILSVRC2012 archives, Kaggle's ILSVRC folder or WebDataset shards"
+            advice = (
+                "expected train and val class folders, the ILSVRC2012 archives, "
+                "Kaggle's ILSVRC folder or WebDataset shards"
+            )
             if self._download:
                 advice = f"set data.download to true, or {self._download.advice(root)}"
             raise InputError(f"data.root: {root} {problem}; {advice}")

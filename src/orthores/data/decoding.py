@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from orthores.errors import InputError
 
@@ -47,6 +47,8 @@ def decode_image(content: bytes, *, name: str) -> Image.Image:
     """Decode by content, whatever the extension says. Errors start with `name`."""
     if not content:
         raise InputError(f"{name}: the file is empty")
+    # Some libraries switch this on when imported; Pillow then fills in what is missing.
+    lenient, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # damaged metadata is common and harmless
@@ -63,6 +65,8 @@ def decode_image(content: bytes, *, name: str) -> Image.Image:
         raise InputError(f"{name}: not an image, or in a format that cannot be read") from None
     except Exception as error:  # Pillow's decoders raise many types
         raise InputError(f"{name}: the image is truncated or damaged ({error})") from None
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = lenient
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -53,6 +53,11 @@ class FolderDataModule(ImageDataModule):
         return readers
 
     def _inspect(self, shipped: Catalog) -> None:
+        if len(shipped.classes) < 2:
+            raise InputError(
+                f"data.root: {self.options.root} has only the class {shipped.classes[0]!r}; "
+                "put the images in one folder for each class"
+            )
         sizes = {name: _common_side(split) for name, split in shipped.splits.items()}
         # Evaluation may come without training images, and must arrive at the same size.
         side = next(sizes[name] for name in ("val", "test", "train") if name in sizes)

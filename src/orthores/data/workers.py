@@ -28,7 +28,7 @@ class _Worker(multiprocessing.Process):
     """Blocks the signals: torch installs a SIGTERM handler that would replace ignoring them."""
 
     def start(self) -> None:
-        self._stop_reader, self._stop_writer = multiprocessing.Pipe(duplex=False)
+        self._stop_reader, stop_writer = multiprocessing.Pipe(duplex=False)
         self._owner = os.getpid()
         # Blocked before the fork, so that the worker is deaf from its first instruction.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
@@ -36,20 +36,18 @@ class _Worker(multiprocessing.Process):
             super().start()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        # SIGTERM would go unheard. Set on _popen, since multiprocessing's exit calls it directly.
+        self._popen.terminate = lambda: stop_writer.send_bytes(b"")  # type: ignore[attr-defined]
 
     def run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # a fork server passes on no mask
         threading.Thread(target=self._exit_when_unwanted, daemon=True).start()
         super().run()
 
-    def terminate(self) -> None:
-        """What torch and multiprocessing call at exit, where SIGTERM would go unheard."""
-        self._stop_writer.send_bytes(b"")
-
     def _exit_when_unwanted(self) -> None:
         forked_by_server = multiprocessing.get_start_method() == "forkserver"
         parent = os.getppid() if forked_by_server else self._owner
-        while os.getppid() == parent and not self._stop_reader.poll(0.5):
+        while os.getppid() == parent and not self._stop_reader.poll(0.2):
             pass
         os._exit(0)
 
