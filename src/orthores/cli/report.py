@@ -1,0 +1,36 @@
+"""`report DIR`: the page, figures and tables for a folder of runs."""
+
+import argparse
+import shlex
+import sys
+from pathlib import Path
+
+__all__: list[str] = []
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="orthores report",
+        description="Write an HTML page, figures and tables for runs, finished or not.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a sweep, runs or one run")
+    parser.add_argument("--out", type=Path, help="where to write (default: DIR/report)")
+    options = parser.parse_args(argv)
+    report_on(options.folder.expanduser(), options.out)
+    return 0
+
+
+def report_on(folder: Path, out: Path | None = None) -> None:
+    from orthores.reports.discovery import read_comparison
+    from orthores.reports.report import write_comparison
+    from orthores.reports.score_tables import score_table
+    from orthores.reports.table import to_terminal
+
+    comparison = read_comparison(folder)
+    page = write_comparison(comparison, (out or folder / "report").expanduser())
+    for warning in comparison.all_warnings():
+        print(f"warning: {warning}", file=sys.stderr)
+    print(f"\n{to_terminal(score_table(comparison))}\n")
+    print(f"Report:      {page}")
+    print(f"TensorBoard: {shlex.join(['tensorboard', '--logdir', str(folder)])}")

@@ -1,0 +1,170 @@
+"""`sweep STUDY.yaml --out DIR`: train a study's runs, then write its report."""
+
+import argparse
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from orthores.cli.experiment import check_fit
+from orthores.cli.report import report_on
+from orthores.errors import InputError
+from orthores.studies import slurm
+from orthores.studies.local import run_locally, visible_gpus
+from orthores.studies.manifest import write_manifest
+from orthores.studies.plan import FINISHED, Plan, Run, changes, plan_sweep, refuse_changed_runs
+from orthores.studies.study import parse_seeds, read_study
+
+__all__: list[str] = []
+
+_OWN_FLAGS = ("out", "jobs", "only", "seeds", "dry_run", "dry-run", "slurm", "help")
+
+
+def main(argv: list[str]) -> int:
+    own, overrides = _split_overrides(argv)
+    options = _parser().parse_args(own)
+    study = read_study(options.study)
+    out = (options.out or Path("runs") / study.path.stem).expanduser()
+    if options.jobs is not None and options.jobs < 1:
+        raise InputError(f"--jobs must be 1 or more, not {options.jobs}")
+    if out.is_file() or (out / "result.json").exists():
+        raise InputError(f"--out {out} is a file or a single run; a sweep needs its own folder")
+    on_cluster = options.slurm is not None
+    resources = slurm.parse_resources(options.slurm or [])
+
+    # A login node has neither the jobs' devices nor, always, their data.
+    here = not (options.dry_run or on_cluster)
+    plan = plan_sweep(
+        study,
+        out,
+        check_fit,
+        overrides=overrides,
+        only=options.only,
+        seeds=options.seeds and parse_seeds(options.seeds, "--seeds"),
+        load_data=here,
+    )
+    refuse_changed_runs(plan)
+    for warning in plan.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    pending = [run for run in plan.runs if run.result()["status"] not in FINISHED]
+    finished = len(plan.runs) - len(pending)
+    print(f"{study.title}: {len(plan.runs)} runs, {finished} finished, in {out}", flush=True)
+    if options.dry_run:
+        _print_commands(plan)
+        return 0
+
+    executor = slurm.create_executor(out, resources) if on_cluster else None
+    with _lock(out):
+        write_manifest(plan)
+        stopped_by = 0
+        if pending and executor:
+            stopped_by = slurm.run_on_cluster(pending, executor, jobs=options.jobs)
+        elif pending:
+            stopped_by = run_locally(pending, jobs=options.jobs, gpus=visible_gpus())
+        if stopped_by:
+            print("Stopped. The same command continues the sweep.")
+            return 128 + stopped_by
+        return _conclude(plan)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="orthores sweep",
+        description="Train every run of a study and write its report. The same command skips "
+        "what is done and resumes the rest.",
+        epilog="Any other flag goes to every run's fit, as in --trainer.max_epochs 2.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("study", help="a study file, such as configs/studies/quickstart.yaml")
+    add("--out", type=Path, metavar="DIR", help="the sweep's folder (default: runs/STUDY)")
+    add("--jobs", type=int, metavar="N", help="runs at a time (default: what the GPUs hold, or 1)")
+    add("--seeds", type=int, nargs="+", metavar="SEED", help="use these seeds instead")
+    add(
+        "--only",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="only the arms whose name matches, such as 'cifar10/*'; may be repeated",
+    )
+    add("--dry_run", "--dry-run", action="store_true", help="check the runs, print their commands")
+    add(
+        "--slurm",
+        nargs="*",
+        action="extend",
+        metavar="KEY=VALUE",
+        help="submit to SLURM, with resources such as partition=gpu gpus_per_node=1",
+    )
+    return parser
+
+
+def _split_overrides(argv: list[str]) -> tuple[list[str], list[str]]:
+    """argparse would take an unknown flag's value for the study file."""
+    own: list[str] = []
+    overrides: list[str] = []
+    words = iter(argv)
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if not word.startswith("--") or flag[2:] in _OWN_FLAGS:
+            own.append(word)
+            continue
+        if not equals and (value := next(words, "--")).startswith("--"):
+            raise InputError(
+                f"{flag} is not an option of sweep, and as a flag of fit needs a value"
+            )
+        overrides += [flag, value]
+    return own, overrides
+
+
+@contextmanager
+def _lock(out: Path) -> Iterator[None]:
+    lock = FileLock(out / ".sweep.lock", timeout=0)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout as error:
+        raise InputError(f"{out}: another sweep is running in this folder") from error
+    except OSError as error:
+        raise InputError(f"--out {out}: {error.strerror}") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _print_commands(plan: Plan) -> None:
+    for run in plan.runs:
+        print(f"# {run.name}: {run.result()['status']}")
+        print(shlex.join(["orthores", "fit", *run.args]))
+
+
+def _problem(run: Run) -> str | None:
+    result = run.result()
+    if result["status"] == "done":
+        changed = changes(run)
+        return f"its config changed during the sweep ({changed[0]})" if changed else None
+    status = result["status"] if result["status"] not in ("new", "running") else "failed"
+    lines = (result.get("error") or _log_tail(run)).strip().splitlines()
+    return f"{status}: {lines[-1]}" if lines else status
+
+
+def _log_tail(run: Run) -> str:
+    if not run.log.exists():
+        return ""
+    with run.log.open("rb") as file:
+        file.seek(max(0, run.log.stat().st_size - 1000))
+        return file.read().decode(errors="replace")
+
+
+def _conclude(plan: Plan) -> int:
+    problems = [(r, text) for r in plan.runs if (text := _problem(r))]
+    if problems:
+        print(f"{len(problems)} of {len(plan.runs)} runs gave no result:", file=sys.stderr)
+    for run, text in problems:
+        print(f"  {run.name}: {text}\n    log: {run.log}", file=sys.stderr)
+
+    report_on(plan.out)
+    return 1 if problems else 0

@@ -1,0 +1,80 @@
+"""Loss and accuracy, by step and by wall clock."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from orthores.reports import style
+from orthores.reports.comparison import Arm, Group
+from orthores.reports.style import Plot
+
+__all__: list[str] = []
+
+_ROWS = {"train/loss": "Training loss", "val/acc1": "Validation top-1 (%)"}
+_CLOCK = "progress/seconds"
+_MAX_POINTS = 150
+_WIDTH = 8.0
+
+
+def curve_figure(name: str, group: Group) -> Plot | None:
+    read = [(arm, curves) for arm in group.arms if "train/loss" in (curves := _read(arm))]
+    if not read:
+        return None
+    colours = style.arm_colours(group)
+    entries = [
+        (
+            Line2D([], [], color=colours[arm.name]),
+            style.arm_label(arm, curves["train/loss"].shape[1]),
+        )
+        for arm, curves in read
+    ]
+    legend = style.Legend(group, entries, _WIDTH)
+    height = 5 + legend.height
+    figure = Figure(figsize=(_WIDTH, height))
+    margins = {"left": 0.085, "right": 0.975, "bottom": 0.5 / height, "top": 4.95 / height}
+    grid = figure.subplots(
+        2, 2, sharex="col", gridspec_kw=margins | {"hspace": 0.1, "wspace": 0.24}
+    )
+    legend.draw(figure)
+
+    unit, clock_label = 60.0, "Wall clock (minutes)"
+    for arm, curves in read:
+        if arm is group.baseline and arm.done and len(curves.get(_CLOCK, ())):
+            unit = curves[_CLOCK].iloc[-1].mean() / 100
+            clock_label = f"Wall clock (% of {style.plain(arm.name[:30])})"
+    for (tag, label), (by_step, by_clock) in zip(_ROWS.items(), grid, strict=True):
+        for arm, curves in read:
+            if tag not in curves:
+                continue
+            seeds = _thinned(curves[tag]) if tag == "train/loss" else curves[tag]
+            style.draw_band(by_step, seeds.index, seeds, colours[arm.name])
+            if len(clock := curves.get(_CLOCK, ())):
+                timed = seeds[seeds.index <= clock.index[-1]]
+                seconds = np.interp(timed.index, [0, *clock.index], [0, *clock.mean(axis=1)])
+                style.draw_band(by_clock, seconds / unit, timed, colours[arm.name])
+        by_step.set_ylabel(label)
+        by_clock.set_ylabel(label)
+    grid[1, 0].set(xlabel="Step", xlim=(0, None))
+    grid[1, 1].set(xlabel=clock_label, xlim=(0, None))
+    style.compact_ticks(grid[1, 0].xaxis, 6, integer=True)
+    caption = (
+        f"{style.BAND_NOTE} The loss is averaged over at most {_MAX_POINTS} windows of steps. "
+        "Clocks compare only between runs that had the same hardware and load."
+    )
+    return Plot(name, style.titled("Training curves", group), caption, figure)
+
+
+def _read(arm: Arm) -> dict[str, pd.DataFrame]:
+    curves: dict[str, list[pd.Series]] = {}
+    for run in arm.drawn:
+        metrics = run.metrics().set_index("step")
+        for tag in *_ROWS, _CLOCK:
+            if len(curve := metrics.loc[metrics["tag"] == tag, "value"]):
+                curves.setdefault(tag, []).append(curve)
+    return {tag: style.over_seeds(seeds) for tag, seeds in curves.items()}
+
+
+def _thinned(seeds: pd.DataFrame) -> pd.DataFrame:
+    window = np.arange(len(seeds)) // max(1, -(-len(seeds) // _MAX_POINTS))
+    return seeds.rename_axis("step").reset_index().groupby(window).mean().set_index("step")

@@ -1,0 +1,146 @@
+"""Finding the runs under a folder: by a sweep's list where there is one, or else by settings."""
+
+import json
+import os
+import shlex
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from orthores.errors import InputError
+from orthores.reports.comparison import Arm, Comparison, Group, confounds, differing_keys, is_under
+from orthores.reports.run import Run, read_run
+from orthores.storage.versions import check_format_version
+
+__all__: list[str] = []
+
+MAX_FOLDERS = 100_000
+
+_NEWEST_SWEEP = 1
+_DERIVED = ("plan", "data.fingerprint", "trainer.sync_batchnorm")
+
+
+def read_comparison(root: Path) -> Comparison:
+    if not root.is_dir():
+        raise InputError(f"{root}: {'not a folder' if root.exists() else 'no such folder'}")
+    sweeps, folders = _search(root)
+    found = Comparison(root.resolve().name, [])
+    for sweep in sweeps:
+        _add_sweep(found, sweep, "" if sweep == root else sweep.relative_to(root).as_posix())
+    listed = {run.folder for _, arm in found.arms() for run in arm.runs}
+    loose = []
+    for folder in sorted(set(folders) - listed):
+        if any(folder.is_relative_to(sweep) for sweep in sweeps):
+            found.warnings.append(f"{folder} is not part of the study as it stands; left out.")
+        else:
+            loose.append(read_run(folder))
+    _add_loose_runs(found, loose)
+    if not found.groups:
+        cause = found.warnings[0] if found.warnings else "no result.json or sweep.json under it"
+        raise InputError(f"{root}: no runs to report: {cause}")
+    found.warnings += [warning for group in found.groups for warning in confounds(group)]
+    return found
+
+
+def _search(root: Path) -> tuple[list[Path], list[Path]]:
+    sweeps, runs, seen = [], [], set()
+    for folder, children, files in os.walk(root, followlinks=True):
+        real = os.path.realpath(folder)
+        if real in seen:
+            children.clear()
+            continue
+        seen.add(real)
+        if len(seen) > MAX_FOLDERS:
+            raise InputError(f"{root}: more than {MAX_FOLDERS:,} folders; name the one with runs")
+        children[:] = sorted(child for child in children if not child.startswith("."))
+        if "sweep.json" in files:
+            sweeps.append(Path(folder))
+        elif "result.json" in files:
+            runs.append(Path(folder))
+            children.clear()
+    return sweeps, runs
+
+
+def _add_sweep(found: Comparison, sweep: Path, prefix: str) -> None:
+    path = sweep / "sweep.json"
+    try:
+        content = json.loads(path.read_bytes())
+        check_format_version(path, content.get("format_version"), _NEWEST_SWEEP)
+        groups: dict[str, dict[str, Arm]] = defaultdict(dict)
+        for entry in content["runs"]:
+            arm = groups[entry["group"]].setdefault(entry["arm"], Arm(entry["arm"], []))
+            arm.runs.append(_listed_run(sweep, entry))
+            flags = shlex.join(entry["overrides"])
+            if flags and flags not in found.overrides:
+                found.overrides.append(flags)
+        for name, arms in groups.items():
+            label, baseline = "/".join(filter(None, (prefix, name))), arms.get(content["baseline"])
+            found.groups.append(Group(label, list(arms.values()), baseline, content["varies"]))
+        found.warnings += [f"{warning}." for warning in content["warnings"]]
+        found.title = found.title if prefix else content["title"]
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, OSError) as error:
+        raise InputError(f"{path}: damaged ({error!r}); delete it and run the sweep") from error
+
+
+def _listed_run(sweep: Path, entry: dict[str, Any]) -> Run:
+    run = read_run(sweep / entry["folder"], seed=entry["seed"], planned=entry["settings"])
+    planned = entry["settings"]
+    keys = [key for key in differing_keys([run.settings, planned]) if key in planned]
+    if keys or run.seed != entry["seed"]:
+        cause = f"{run.folder} is not the run the study asks for: {', '.join(keys or ['the seed'])}"
+        return Run(run.folder, entry["seed"], "mismatched", planned, {"error": cause}, {cause})
+    return run
+
+
+def _add_loose_runs(found: Comparison, runs: list[Run]) -> None:
+    """Policies are the arms. Another setting splits the groups where it splits one policy."""
+    families: dict[str, list[Run]] = defaultdict(list)
+    for run in runs:
+        if run.status == "unreadable":
+            found.warnings.append(f"Left out: {run.result['error']}")
+        else:
+            label = run.result["label"]
+            families[f"{label['arch']}/{label['data']}"].append(run)
+    for family, members in families.items():
+        by_policy = _partition(members, lambda run: run.result["label"]["policy"])
+        split = {k for same in by_policy.values() for k in differing_keys(r.settings for r in same)}
+        keys = sorted(key for key in split if not is_under(key, _DERIVED))
+        prefix = family if len(families) > 1 or found.groups else ""
+        parts = _partition(members, lambda run, keys=keys: _describe(run, keys))
+        if len(by_policy) == 1 and keys:  # one policy: those settings are what is compared
+            found.groups.append(_loose_group(prefix, parts, keys, found.warnings))
+            continue
+        for name, part in parts.items():
+            arms = _partition(part, lambda run: run.result["label"]["policy"])
+            label = "/".join(filter(None, (prefix, name)))
+            found.groups.append(_loose_group(label, arms, ["model.policy"], found.warnings))
+
+
+def _partition(runs: list[Run], name_of: Any) -> dict[str, list[Run]]:
+    parts: dict[str, list[Run]] = defaultdict(list)
+    for run in runs:
+        parts[name_of(run)].append(run)
+    return parts
+
+
+def _describe(run: Run, keys: list[str]) -> str:
+    return ", ".join(f"{key}={run.settings.get(key)}" for key in keys)
+
+
+def _loose_group(
+    name: str, members: dict[str, list[Run]], varies: list[str], warnings: list[str]
+) -> Group:
+    seeds = sorted({run.seed or 0 for runs in members.values() for run in runs})
+    arms = []
+    for arm_name in sorted(members, key=lambda policy: (policy != "Linear", policy)):
+        by_seed: dict[int | None, Run] = {}
+        for run in sorted(members[arm_name], key=lambda run: not run.done):
+            first = by_seed.setdefault(run.seed, run)
+            if first is not run:
+                warnings.append(f"{run.folder} repeats {first.folder}, and is not counted again.")
+        settings = members[arm_name][0].settings
+        runs = [by_seed.get(seed) or Run(None, seed, "missing", settings) for seed in seeds]
+        arms.append(Arm(arm_name, runs))
+    return Group(name, arms, arms[0], varies)

@@ -1,0 +1,91 @@
+"""Runs as DataFrames."""
+
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from warnings import warn
+
+import pandas as pd
+
+from orthores.reports.comparison import Comparison
+from orthores.reports.discovery import read_comparison
+from orthores.reports.run import Run
+from orthores.reports.transitions import site_transitions
+
+__all__ = ["Runs", "load_runs"]
+
+RESULT_COLUMNS = (
+    "steps",
+    "total_steps",
+    "val_acc1",
+    "val_acc1_best",
+    "val_acc1_best5",
+    "val_acc5",
+    "val_acc5_best5",
+    "val_loss",
+    "val_loss_best",
+    "seconds",
+    "images_per_second",
+    "error",
+)
+
+
+class Runs:
+    """The runs under a folder, from `load_runs`.
+
+    Every table starts with the columns group, arm and seed, and is read when first used.
+    """
+
+    def __init__(self, comparison: Comparison) -> None:
+        self._runs = [
+            ({"group": group.name, "arm": arm.name, "seed": run.seed}, run)
+            for group, arm in comparison.arms()
+            for run in arm.runs
+        ]
+
+    @cached_property
+    def results(self) -> pd.DataFrame:
+        """A row per run, missing ones too: status, folder, scores, then every setting."""
+        return pd.DataFrame(
+            names
+            | {"status": run.status, "folder": run.folder and str(run.folder)}
+            | {column: run.result.get(column) for column in RESULT_COLUMNS}
+            | run.settings
+            for names, run in self._runs
+        )
+
+    @cached_property
+    def metrics(self) -> pd.DataFrame:
+        """step, tag, value: losses, accuracies, the learning rate and the clock."""
+        return self._stack(Run.metrics)
+
+    @cached_property
+    def stream(self) -> pd.DataFrame:
+        """step, site, statistic, value: norms, cosines and the policy's learned parameters."""
+        return self._stack(Run.stream)
+
+    @cached_property
+    def transitions(self) -> pd.DataFrame:
+        """site, step, value, fall: each site's transition point, or NaN where it has none."""
+        return self._stack(lambda run: site_transitions(run.stream()))
+
+    def _stack(self, read: Callable[[Run], pd.DataFrame]) -> pd.DataFrame:
+        tables = []
+        for names, run in self._runs:
+            known = set(run.problems)
+            table = read(run)
+            tables.append(table.assign(**names)[[*names, *table.columns]])
+            for problem in run.problems - known:
+                warn(problem, stacklevel=4)
+        return pd.concat([t for t in tables if len(t)] or tables[:1], ignore_index=True)
+
+
+def load_runs(folder: str | Path) -> Runs:
+    """Read a sweep, a folder of runs or one run, finished or not.
+
+    Whatever a report would warn of, such as arms with unequal settings, is a Python warning here.
+    """
+    comparison = read_comparison(Path(folder).expanduser())
+    for warning in comparison.all_warnings():
+        warn(warning, stacklevel=2)
+    return Runs(comparison)

@@ -1,0 +1,87 @@
+"""Where a policy's learned parameters go during training."""
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import BoundaryNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from orthores.reports import style
+from orthores.reports.comparison import Group
+from orthores.reports.run import site_place
+from orthores.reports.stream_figures import ArmStream
+from orthores.reports.style import Plot
+
+__all__: list[str] = []
+
+_PREFIX = "policy_"
+_LANDMARKS = {"linear": ((1, 1), "s", style.RED), "orthogonal": ((0, 1), "D", style.BLUE)}
+
+
+def learned_figure(name: str, group: Group, streams: list[ArmStream]) -> Plot | None:
+    rows = [(stream, parameter) for stream in streams for parameter in _parameters(stream)]
+    places = {site: at for s, _ in rows for site, _ in s.curves if (at := site_place(site))}
+    if not places:
+        return None
+    kinds = sorted({kind for kind, _ in places.values()}, reverse=True)
+    blocks = 1 + max(block for _, block in places.values())
+    shades = ScalarMappable(
+        BoundaryNorm(np.arange(blocks + 1) - 0.5, 230), mpl.colormaps["viridis"]
+    )
+    figure = Figure(figsize=(1.2 + 3.6 * len(kinds), 2.7 * len(rows)), layout="constrained")
+    grid = figure.subplots(len(rows), len(kinds), squeeze=False)
+    for (stream, parameter), row in zip(rows, grid, strict=True):
+        for kind, axes in zip(kinds, row, strict=True):
+            sites = {
+                site: shades.to_rgba(np.array(block))
+                for site, (its_kind, block) in places.items()
+                if its_kind == kind and (site, parameter) in stream.curves
+            }
+            (_draw_path if _is_polar(stream, parameter) else _draw_scalar)(
+                axes, stream, parameter, sites
+            )
+            label = style.arm_label(stream.arm, stream.seeds)
+            axes.set_title(f"{label}\n{style.KIND_NAMES.get(kind, kind)} sites")
+        figure.colorbar(shades, ax=list(row), label="Block", ticks=MaxNLocator(6, integer=True))
+    caption = (
+        "Each line is one site's mean over seeds. The unified rule is drawn as its weights on the "
+        "parallel and the orthogonal part of the branch, with a dot at the end of training."
+    )
+    return Plot(name, style.titled("Learned parameters", group), caption, figure)
+
+
+def _parameters(stream: ArmStream) -> list[str]:
+    """One name per row of panels. Theta is drawn with its rho."""
+    names = dict.fromkeys(name for _, name in stream.curves if name.startswith(_PREFIX))
+    return [n for n in names if not (n.endswith("theta") and n[:-5] + "rho" in names)]
+
+
+def _is_polar(stream: ArmStream, parameter: str) -> bool:
+    return parameter.endswith("rho") and parameter[:-3] + "theta" in {n for _, n in stream.curves}
+
+
+def _draw_scalar(axes: Axes, stream: ArmStream, parameter: str, sites: dict) -> None:
+    for site, colour in sites.items():
+        seeds = stream.curves[site, parameter]
+        style.draw_band(axes, seeds.index, seeds, colour)
+    name = parameter.removeprefix(_PREFIX)
+    axes.set(xlabel="Step", ylabel=r"$\alpha$" if name == "alpha" else style.plain(name))
+    style.compact_ticks(axes.xaxis, 5, integer=True)
+
+
+def _draw_path(axes: Axes, stream: ArmStream, parameter: str, sites: dict) -> None:
+    for site, colour in sites.items():
+        rho, theta = stream.curves[site, parameter], stream.curves[site, parameter[:-3] + "theta"]
+        x, y = ((rho * turn(theta)).mean(axis=1).dropna() for turn in (np.sin, np.cos))
+        axes.plot(x, y, color=colour, marker="o", markersize=4, markevery=[-1] if len(x) else None)
+    # Only where the paths come near: a far landmark would shrink them to dots.
+    (left, right), (low, high) = axes.get_xlim(), axes.get_ylim()
+    for label, ((x, y), marker, colour) in _LANDMARKS.items():
+        if left - 0.2 < x < right + 0.2 and low - 0.2 < y < high + 0.2:
+            axes.plot(x, y, marker, color=colour, markersize=6, label=f"{label} rule")
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(fontsize=8, handletextpad=0.1)
+    axes.xaxis.set_major_locator(MaxNLocator(4))
+    axes.set(xlabel=r"$\rho\,\sin\theta$ (parallel)", ylabel=r"$\rho\,\cos\theta$ (orthogonal)")

@@ -1,0 +1,137 @@
+"""The report: which figures and tables a folder of runs gets, and their files."""
+
+import base64
+import io
+import re
+import warnings
+from collections.abc import Iterator
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib.style
+
+from orthores.errors import InputError
+from orthores.reports import style
+from orthores.reports.comparison import Comparison, Group
+from orthores.reports.curve_figure import curve_figure
+from orthores.reports.discovery import read_comparison
+from orthores.reports.learned_figure import learned_figure
+from orthores.reports.option_figures import option_plots
+from orthores.reports.representation import representation_table
+from orthores.reports.score_tables import arm_table, run_table, score_table
+from orthores.reports.stream_figures import branch_figure, figure3, read_streams
+from orthores.reports.study_tables import study_tables
+from orthores.reports.style import Plot
+from orthores.reports.table import Table, to_csv, to_latex, to_markdown
+from orthores.reports.transitions import transition_table
+from orthores.storage.atomic import atomic_file, write_text
+
+__all__ = ["write_report"]
+
+_DPI = 160
+_TABLE_FORMATS = {"md": to_markdown, "csv": to_csv, "tex": to_latex}
+_GENERATOR = '<meta name="generator" content="orthores">'
+
+
+def write_report(folder: str | Path, *, out: str | Path | None = None) -> Path:
+    """Write the page, figures and tables for the runs under `folder`. Returns the page's path.
+
+    Args:
+        folder: A sweep, a folder of runs or one run, finished or not.
+        out: Where to write. The default is `report` inside `folder`.
+    """
+    root = Path(folder).expanduser()
+    return write_comparison(read_comparison(root), Path(out or root / "report").expanduser())
+
+
+def write_comparison(comparison: Comparison, out: Path) -> Path:
+    page = out / "index.html"
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        earlier = _files_of(page)
+        with matplotlib.style.context(["default", style.RC]), warnings.catch_warnings():
+            # A name in a script that the font lacks is still right on the page and in the tables.
+            warnings.filterwarnings("ignore", "Glyph .* missing from")
+            items = [_save(item, out) for item in contents(comparison)]
+        write_text(page, _render(comparison, items))
+        for stale in earlier - {name for item in items for name in item["files"]}:
+            (out / stale).unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"{out}: cannot write the report: {error.strerror}") from error
+    return page
+
+
+def contents(comparison: Comparison) -> Iterator[Plot | Table]:
+    """One at a time, so that only one group's curves are ever in memory."""
+    yield score_table(comparison)
+    yield from study_tables(comparison)
+    suffixes: set[str] = set()
+    for index, group in enumerate(comparison.groups):
+        suffix = "_" + re.sub(r"[^a-z0-9=+-]+", "_", group.name.lower())[:80] if index else ""
+        while suffix in suffixes:
+            suffix += f"_{index}"
+        suffixes.add(suffix)
+        yield from _group_contents(group, suffix)
+    if (features := representation_table(comparison)).rows:
+        yield features
+    yield arm_table(comparison)
+    yield run_table(comparison)
+
+
+def _group_contents(group: Group, suffix: str) -> Iterator[Plot | Table]:
+    yield from option_plots(suffix, group)
+    if streams := read_streams(group):
+        yield figure3(f"figure3{suffix}", group, streams)
+        found = [(stream.arm, stream.transitions) for stream in streams]
+        yield transition_table(f"transitions{suffix}", group, found)
+        yield branch_figure(f"branch_parts{suffix}", group, streams)
+        if learned := learned_figure(f"learned{suffix}", group, streams):
+            yield learned
+    if curves := curve_figure(f"curves{suffix}", group):
+        yield curves
+
+
+def _save(item: Plot | Table, out: Path) -> dict[str, Any]:
+    """Write an item's files, and return what the page needs of it."""
+    entry: dict[str, Any] = {"title": item.title, "caption": item.caption}
+    if isinstance(item, Table):
+        for extension, convert in _TABLE_FORMATS.items():
+            write_text(out / f"{item.name}.{extension}", convert(item))
+        return entry | {"table": item, "files": [f"{item.name}.{e}" for e in _TABLE_FORMATS]}
+    image = io.BytesIO()
+    item.figure.savefig(image, format="png", dpi=_DPI)
+    with atomic_file(out / f"{item.name}.png") as file:
+        file.write(image.getvalue())
+    with atomic_file(out / f"{item.name}.pdf") as file:
+        item.figure.savefig(file, format="pdf", metadata={"CreationDate": None})
+    return entry | {
+        "image": base64.b64encode(image.getvalue()).decode(),
+        "width": round(100 * item.figure.get_figwidth()),
+        "files": [f"{item.name}.png", f"{item.name}.pdf"],
+    }
+
+
+def _render(comparison: Comparison, items: list[dict[str, Any]]) -> str:
+    source = files("orthores.reports").joinpath("page.html").read_text(encoding="utf-8")
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    statuses = [run.status for _, arm in comparison.arms() for run in arm.runs]
+    return environment.from_string(source).render(
+        title=comparison.title,
+        total=len(statuses),
+        statuses={status: statuses.count(status) for status in sorted(set(statuses))},
+        overrides=comparison.overrides,
+        warnings=comparison.all_warnings(),
+        items=items,
+    )
+
+
+def _files_of(page: Path) -> set[str]:
+    """What the earlier report wrote. A figure that it alone had must not pass for a new one."""
+    if not page.exists():
+        return set()
+    text = page.read_text(encoding="utf-8", errors="replace")
+    if _GENERATOR not in text:
+        raise InputError(f"{page} is not a report and would be overwritten; choose another folder")
+    return set(re.findall(r'<a class="file" href="([\w=+-]+\.\w+)"', text))

@@ -1,0 +1,39 @@
+"""Comparisons over seeds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+__all__: list[str] = []
+
+
+@dataclass(frozen=True)
+class Difference:
+    mean: float
+    interval: tuple[float, float] | None  # 95%, from Student's t; None for one pair
+    pairs: int
+
+
+def paired_difference(
+    scores: Mapping[Any, float], baseline: Mapping[Any, float]
+) -> Difference | None:
+    """`scores` minus `baseline`, over the seeds that both have."""
+    gaps = np.array([score - baseline[seed] for seed, score in scores.items() if seed in baseline])
+    if not len(gaps):
+        return None
+    mean = float(gaps.mean())
+    if len(gaps) == 1:
+        return Difference(mean, None, 1)
+    margin = float(stats.t.ppf(0.975, len(gaps) - 1) * gaps.std(ddof=1) / np.sqrt(len(gaps)))
+    return Difference(mean, (mean - margin, mean + margin), len(gaps))
+
+
+def pearson(x: Sequence[float], y: Sequence[float]) -> tuple[float, float] | None:
+    """r and its two-sided p. None for fewer than three points or a constant."""
+    if len(x) < 3 or len(set(x)) < 2 or len(set(y)) < 2:
+        return None
+    result = stats.pearsonr(x, y)
+    return float(result.statistic), float(result.pvalue)

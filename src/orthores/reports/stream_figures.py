@@ -1,0 +1,188 @@
+"""Figure 3: statistics of each residual site against the step, a panel per block."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from orthores.reports import style
+from orthores.reports.comparison import Arm, Group
+from orthores.reports.run import site_place
+from orthores.reports.style import Plot
+from orthores.reports.transitions import transitions_by_site, typical_step
+
+__all__: list[str] = []
+
+_STATISTICS = {
+    "x_norm_sq": (r"$\Vert x\Vert^2$", "Squared stream norm"),
+    "cos": (r"$\cos(x, f)$", "Cosine between stream and branch output"),
+    "f_par_norm_sq": (r"$\Vert f_\parallel\Vert^2$", "Parallel part of the branch output"),
+    "f_perp_norm_sq": (r"$\Vert f_\perp\Vert^2$", "Orthogonal part of the branch output"),
+}
+_MAX_COLUMNS = 6
+_MAX_ARMS_WITH_ARROWS = 3
+# Inches. A fixed grid stays readable at any depth, and is far quicker than a solved layout.
+_PANEL_WIDTH, _PANEL_HEIGHT, _COLUMN_GAP, _ROW_GAP = 1.3, 1.0, 0.48, 0.46
+_LEFT, _RIGHT, _HEADING, _FOOT = 0.95, 0.2, 0.3, 0.22
+
+
+@dataclass(frozen=True)
+class ArmStream:
+    """An arm's stream tables, read once for all figures."""
+
+    arm: Arm
+    seeds: int
+    curves: dict[tuple[str, str], pd.DataFrame]  # by (site, statistic): steps by seeds
+    transitions: dict[str, pd.DataFrame]
+
+
+def read_streams(group: Group) -> list[ArmStream]:
+    found = []
+    for arm in group.arms:
+        if streams := [stream for run in arm.drawn if len(stream := run.stream())]:
+            curves: dict[Any, list[pd.Series]] = {}
+            for stream in streams:
+                values = stream.set_index("step").groupby(["site", "statistic"], sort=False)[
+                    "value"
+                ]
+                for key, curve in values:
+                    curves.setdefault(key, []).append(curve)
+            joined = {key: style.over_seeds(seeds) for key, seeds in curves.items()}
+            found.append(ArmStream(arm, len(streams), joined, transitions_by_site(streams)))
+    return found
+
+
+def figure3(name: str, group: Group, streams: list[ArmStream]) -> Plot:
+    caption = (
+        "The squared norm of the stream x that enters each site, and its cosine with the branch "
+        f"output f, per token or pixel and then averaged. {style.BAND_NOTE} A mark stands at the "
+        "mean transition step, where at least half of the seeds have one."
+    )
+    figure = _draw(group, streams, ("x_norm_sq", "cos"))
+    return Plot(name, style.titled("Stream norm and cosine", group), caption, figure)
+
+
+def branch_figure(name: str, group: Group, streams: list[ArmStream]) -> Plot:
+    caption = (
+        "The squared norms of the raw branch output's parts along the stream and across it. "
+        f"{style.BAND_NOTE} Marks are the stream norm's transition points."
+    )
+    figure = _draw(group, streams, ("f_par_norm_sq", "f_perp_norm_sq"))
+    return Plot(name, style.titled("Parts of the branch output", group), caption, figure)
+
+
+def site_rows(sites: list[str]) -> list[list[tuple[int, str]]]:
+    """Rows of (column, site): MLP above attention, wrapped into bands of equal width."""
+    places = {site: site_place(site) or ("", index) for index, site in enumerate(sites)}
+    blocks = sorted({block for _, block in places.values()})
+    order = list(style.KIND_NAMES)
+    kinds = sorted({k for k, _ in places.values()}, key=lambda k: [*order, k].index(k))
+    bands = -(-len(blocks) // _MAX_COLUMNS)
+    columns = -(-len(blocks) // bands)
+    rows = [
+        [(band.index(at), site) for site, (its, at) in places.items() if its == kind and at in band]
+        for band in (blocks[start : start + columns] for start in range(0, len(blocks), columns))
+        for kind in kinds
+    ]
+    return [row for row in rows if row]
+
+
+def _draw(group: Group, streams: list[ArmStream], statistics: tuple[str, str]) -> Figure:
+    rows = site_rows(list(dict.fromkeys(site for s in streams for site, _ in s.curves)))
+    columns = 1 + max(column for row in rows for column, _ in row)
+    panel_width = _PANEL_WIDTH if columns > 2 else 4.4 / columns
+    width = _LEFT + columns * (panel_width + _COLUMN_GAP) - _COLUMN_GAP + _RIGHT
+    colours = style.arm_colours(group)
+    legend = style.Legend(group, _legend_entries(streams, colours), width)
+    part = _HEADING + len(rows) * (_PANEL_HEIGHT + _ROW_GAP) + _FOOT
+    height = legend.height + len(statistics) * part
+    figure = Figure(figsize=(width, height))
+    legend.draw(figure)
+    last_step = max(max(c.index, default=1) for s in streams for c in s.curves.values()) or 1
+
+    for index, statistic in enumerate(statistics):
+        symbol, words = _STATISTICS[statistic]
+        top = height - legend.height - index * part
+        heading = f"({'ab'[index]}) {words}"
+        figure.text(0.1 / width, (top - 0.2) / height, heading, weight="bold", size=10)
+        for row_index, row in enumerate(rows):
+            bottom = top - _HEADING - (row_index + 1) * (_PANEL_HEIGHT + _ROW_GAP) + _ROW_GAP / 2
+            for column, site in row:
+                left = _LEFT + column * (panel_width + _COLUMN_GAP)
+                box = left / width, bottom / height, panel_width / width, _PANEL_HEIGHT / height
+                axes = figure.add_axes(box)
+                _draw_panel(axes, streams, colours, site, statistic)
+                axes.set_xlim(0, last_step)
+                kind, block = site_place(site) or ("", None)
+                axes.set_title(style.plain(site) if block is None else f"Block {block}", pad=3, y=1)
+                if site == row[0][1]:
+                    axes.set_ylabel(f"{style.KIND_NAMES.get(kind, kind)}\n{symbol}")
+                    axes.yaxis.set_label_coords(-0.52 / panel_width, 0.5)
+                if all(column not in dict(later) for later in rows[row_index + 1 :]):
+                    axes.set_xlabel("Step", labelpad=1)
+    return figure
+
+
+def _legend_entries(streams: list[ArmStream], colours: dict[str, Any]) -> list[tuple[Line2D, str]]:
+    entries = [
+        (Line2D([], [], color=colours[s.arm.name]), style.arm_label(s.arm, s.seeds))
+        for s in streams
+    ]
+    if any(typical_step(seeds) is not None for s in streams for seeds in s.transitions.values()):
+        arrows = len(streams) <= _MAX_ARMS_WITH_ARROWS
+        mark = Line2D([], [], color="0.25", linestyle="", marker=r"$\downarrow$" if arrows else "o")
+        mark.set_markersize(9 if arrows else 4)
+        entries.append((mark, "transition point"))
+    return entries
+
+
+def _draw_panel(
+    axes: Axes, streams: list[ArmStream], colours: dict[str, Any], site: str, statistic: str
+) -> None:
+    marks = []
+    for stream in streams:
+        seeds, colour = stream.curves.get((site, statistic)), colours[stream.arm.name]
+        if seeds is None or seeds.empty:
+            continue
+        style.draw_band(axes, seeds.index, seeds, colour)
+        step = typical_step(stream.transitions[site]) if site in stream.transitions else None
+        if step is not None:
+            marks.append((step, float(np.interp(step, seeds.index, seeds.mean(axis=1))), colour))
+    low, high = axes.get_ylim()
+    if statistic == "cos" and low < 0 < high:
+        axes.axhline(0, color="0.6", linewidth=0.6, zorder=1)
+    if len(streams) > _MAX_ARMS_WITH_ARROWS:
+        for step, value, colour in marks:
+            axes.plot(step, value, "o", color=colour, markersize=4, markeredgecolor="white")
+    else:
+        _draw_arrows(axes, marks)
+    style.compact_ticks(axes.xaxis, 3, integer=True)
+    style.compact_ticks(axes.yaxis, 4)
+    axes.tick_params(length=2, pad=2)
+
+
+def _draw_arrows(axes: Axes, marks: list[tuple[float, float, Any]]) -> None:
+    """The highest from above and the rest from below, so that none hides another."""
+    low, high = axes.get_ylim()
+    room = 0.3 * (high - low)
+    for rank, (step, value, colour) in enumerate(sorted(marks, key=lambda mark: -mark[1])):
+        above = rank == 0
+        axes.annotate(
+            "",
+            (step, value),
+            xytext=(0, 15 if above else -15),
+            textcoords="offset points",
+            arrowprops={
+                "arrowstyle": "-|>",
+                "color": colour,
+                "mutation_scale": 7,
+                "shrinkA": 0,
+                "shrinkB": 1.5,
+            },
+        )
+        low, high = (low, max(high, value + room)) if above else (min(low, value - room), high)
+    axes.set_ylim(low, high)

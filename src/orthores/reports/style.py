@@ -1,0 +1,130 @@
+"""What all figures share: fonts, colours, names as plain text, and bands over seeds."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from orthores.reports.comparison import Arm, Group
+
+__all__: list[str] = []
+
+RED, BLUE = "#d62728", "#1f5fbf"
+KIND_NAMES = {"mlp": "MLP", "attn": "Attention", "conv": "Convolution"}
+BAND_NOTE = "Lines are means over seeds, and bands one standard deviation."
+
+RC = {
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "xtick.labelsize": 8,
+    "ytick.labelsize": 8,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "0.92",
+    "lines.linewidth": 1.3,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,  # publishers refuse Type 3
+}
+
+_OTHER_COLOURS = ("#009e73", "#e69f00", "#8e44ad", "#56b4e9", "#8c564b", "#444444")
+_LEGEND_ROW_INCHES = 0.2
+_CHARACTER_INCHES = 0.075
+_LONGEST_NAME = 70
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str  # of its files
+    title: str
+    caption: str
+    figure: Figure
+
+
+def plain(text: str) -> str:
+    """Matplotlib would read text between dollar signs as mathematics."""
+    text = " ".join(text.split())
+    short = text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 1]}…"
+    return short.replace("$", r"\$")
+
+
+def titled(title: str, group: Group) -> str:
+    return f"{title}: {group.name}" if group.name else title
+
+
+def arm_colours(group: Group) -> dict[str, Any]:
+    """Linear is red and orthogonal blue, as in the paper."""
+    if len(group.arms) > len(_OTHER_COLOURS):
+        shades = mpl.colormaps["turbo"](np.linspace(0.95, 0.05, len(group.arms)))
+        return {arm.name: tuple(shade) for arm, shade in zip(group.arms, shades, strict=True)}
+    reserved, others = {"Linear": RED, "Orthogonal": BLUE}, iter(_OTHER_COLOURS)
+    colours = {}
+    for arm in sorted(group.arms, key=lambda a: a.settings.get("model.policy.scope") == "global"):
+        colours[arm.name] = reserved.pop(arm.policy, None) or next(others)
+    return colours
+
+
+def arm_label(arm: Arm, drawn: int) -> str:
+    count = f"n = {drawn}" + (f" of {len(arm.runs)}" if drawn < len(arm.runs) else "")
+    return f"{plain(arm.name)} ({count}{arm.caveat and ', '}{arm.caveat})"
+
+
+class Legend:
+    """A legend across the top of a figure. Its height is known before the figure is laid out."""
+
+    def __init__(self, group: Group, entries: list[tuple[Line2D, str]], width: float) -> None:
+        self._title, self._entries = plain(group.name), entries
+        widest = 0.6 + _CHARACTER_INCHES * max(len(label) for _, label in entries)
+        self._columns = max(1, min(len(entries), int(width / widest)))
+        rows = -(-len(entries) // self._columns) + bool(self._title)
+        self.height = 0.12 + _LEGEND_ROW_INCHES * rows
+
+    def draw(self, figure: Figure) -> None:
+        figure.legend(
+            *zip(*self._entries, strict=True),
+            loc="upper center",
+            ncols=self._columns,
+            title=self._title or None,
+            title_fontproperties={"weight": "bold"},
+            borderaxespad=0.2,
+        )
+
+
+def over_seeds(curves: list[pd.Series]) -> pd.DataFrame:
+    """A column per seed, on the steps that all reached, so that n is the same throughout."""
+    table = pd.concat(curves, axis=1, join="inner", ignore_index=True).sort_index()
+    return table.replace([np.inf, -np.inf], np.nan).dropna()
+
+
+def draw_band(axes: Axes, x: Any, seeds: pd.DataFrame, colour: Any) -> None:
+    values = seeds.to_numpy()
+    mean = values.mean(axis=1)
+    axes.plot(x, mean, color=colour, marker="o" if len(mean) == 1 else "", markersize=3)
+    if values.shape[1] > 1:
+        std = values.std(axis=1, ddof=1)
+        axes.fill_between(x, mean - std, mean + std, color=colour, alpha=0.18, linewidth=0)
+
+
+def compact_ticks(axis: Any, count: int, *, integer: bool = False) -> None:
+    """Few and short labels, with no offset text to collide with a title."""
+    axis.set_major_locator(MaxNLocator(count, steps=[1, 2, 2.5, 5, 10], integer=integer))
+    axis.set_major_formatter(FuncFormatter(_compact))
+
+
+def _compact(value: float, _: int) -> str:
+    size = abs(value)
+    if size < 1e-30:
+        return "0"
+    for unit, suffix in (1e6, "M"), (1e3, "k"):
+        if unit <= size < 1000 * unit:
+            return f"{value / unit:.4g}{suffix}".replace("-", "−")
+    text = f"{value:.4g}" if 1e-3 <= size < 1e3 else f"{value:.1e}".replace(".0e", "e")
+    return text.replace("e-0", "e-").replace("e+", "e").replace("-", "−")

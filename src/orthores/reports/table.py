@@ -1,0 +1,158 @@
+"""A table, and its Markdown, CSV and LaTeX forms, in all of which a user's name stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+__all__: list[str] = []
+
+BLANK = "–"
+
+_LATEX = {
+    **{char: f"\\{char}" for char in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    # At the start of a row, these would be read as options of the line break before them.
+    "[": "{[}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "−": "$-$",
+    "–": "--",
+    "→": r"$\rightarrow$",
+    "Δ": r"$\Delta$",
+}
+
+
+@dataclass(frozen=True)
+class Value:
+    """Rounded text for people, and the full numbers for CSV, where each part is a column."""
+
+    text: str
+    parts: dict[str, float | None] = field(default_factory=dict)
+
+
+Cell = str | int | Value
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # of its files
+    title: str
+    caption: str
+    rows: list[dict[str, Cell]]
+
+    @property
+    def columns(self) -> list[str]:
+        """Those with something in them."""
+        names = dict.fromkeys(name for row in self.rows for name in row)
+        return [name for name in names if any(row.get(name, "") != "" for row in self.rows)]
+
+    @property
+    def numeric(self) -> list[bool]:
+        return [any(not isinstance(row.get(c, ""), str) for row in self.rows) for c in self.columns]
+
+    @property
+    def texts(self) -> list[list[str]]:
+        columns = self.columns
+        return [[_text(row.get(name, "")) for name in columns] for row in self.rows]
+
+
+def signed(number: float, spec: str) -> str:
+    return format(number, spec).replace("-", "−")
+
+
+def number(value: float | None, spec: str) -> Value:
+    return Value(BLANK if value is None else signed(value, spec), {"": value})
+
+
+def mean_and_std(values: Iterable[float], spec: str = ".2f", *, empty: str = BLANK) -> Value:
+    """The deviation is the sample's, with n - 1. One value has none."""
+    sample = np.array(list(values), dtype=np.float64)
+    if not len(sample):
+        return Value(empty, {"mean": None, "std": None})
+    mean, std = float(sample.mean()), float(sample.std(ddof=1)) if len(sample) > 1 else None
+    text = signed(mean, spec) + ("" if std is None else f" ± {std:{spec}}")
+    return Value(text, {"mean": mean, "std": std})
+
+
+def to_terminal(table: Table) -> str:
+    lines = [table.columns, *table.texts]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def to_markdown(table: Table) -> str:
+    def line(cells: list[str]) -> str:
+        return f"| {' | '.join(map(_markdown, cells))} |"
+
+    rule = "|" + "".join("--:|" if numeric else "---|" for numeric in table.numeric)
+    lines = [line(table.columns), rule, *map(line, table.texts)]
+    return "\n".join([f"**{_markdown(table.title)}.** {_markdown(table.caption)}", "", *lines, ""])
+
+
+def to_latex(table: Table) -> str:
+    def line(cells: list[str]) -> str:
+        return f"    {' & '.join(map(_latex, cells))} \\\\"
+
+    alignment = "".join("r" if numeric else "l" for numeric in table.numeric)
+    lines = [
+        r"% Needs \usepackage{booktabs}",
+        r"\begin{table}",
+        r"  \centering\small",
+        rf"  \caption{{{_latex(table.title)}. {_latex(table.caption)}}}",
+        rf"  \begin{{tabular}}{{{alignment}}}",
+        r"    \toprule",
+        line(table.columns),
+        r"    \midrule",
+        *map(line, table.texts),
+        r"    \bottomrule",
+        r"  \end{tabular}",
+        r"\end{table}",
+    ]
+    return "\n".join([*lines, ""])
+
+
+def to_csv(table: Table) -> str:
+    parts: dict[tuple[str, str], None] = {}
+    for name in table.columns:
+        for row in table.rows:
+            if (cell := row.get(name, "")) != "":
+                parts |= {(name, part): None for part in _parts(cell)}
+    file = io.StringIO()
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(_inert(f"{name} {part}".strip()) for name, part in parts)
+    for row in table.rows:
+        writer.writerow(_inert(_parts(row.get(name, "")).get(part)) for name, part in parts)
+    return file.getvalue()
+
+
+def _parts(cell: Cell) -> dict:
+    return cell.parts if isinstance(cell, Value) else {"": cell}
+
+
+def _text(cell: Cell) -> str:
+    return " ".join((cell.text if isinstance(cell, Value) else str(cell)).split())
+
+
+def _markdown(text: str) -> str:
+    # An underscore inside a word and a bracket that opens no link mean nothing, so they stay.
+    special = r"[\\`*|<>&$~]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])"
+    return re.sub(special, lambda match: f"\\{match[0]}", " ".join(text.split()))
+
+
+def _latex(text: str) -> str:
+    return "".join(_LATEX.get(char, char) for char in " ".join(text.split()))
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if risky else cell

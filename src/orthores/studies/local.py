@@ -1,0 +1,112 @@
+"""Runs on this machine, several at a time, each with its share of the GPUs and cores."""
+
+import os
+import signal
+import subprocess
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from orthores.studies.plan import Run
+from orthores.studies.process import describe_exit, fit_command, start
+from orthores.studies.progress import Progress
+
+__all__: list[str] = []
+
+_POLL_SECONDS = 0.2
+
+
+@dataclass
+class _Job:
+    run: Run
+    process: subprocess.Popen[bytes]
+    gpus: list[str]
+
+
+def visible_gpus() -> list[str]:
+    """The names by which CUDA_VISIBLE_DEVICES knows this process's GPUs."""
+    import torch
+
+    count = torch.cuda.device_count()
+    names = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return names.split(",")[:count] if names else [str(index) for index in range(count)]
+
+
+def run_locally(runs: list[Run], *, jobs: int | None, gpus: Sequence[str]) -> int:
+    """Run them all. Returns the signal that stopped the sweep, or 0."""
+    widest = max(map(_device_count, runs))
+    jobs = min(jobs or max(1, len(gpus) // widest), len(runs))
+    waiting, progress = deque(runs), Progress(runs)
+    active: list[_Job] = []
+    with _caught_signals() as caught:
+        try:
+            while not caught and (waiting or active):
+                while waiting and len(active) < jobs and not caught:
+                    run = waiting.popleft()
+                    share = _least_busy(gpus, active)[: _device_count(run)] if jobs > 1 else []
+                    progress.start(run, f" on GPU {','.join(share)}" if share else "")
+                    env = _environment(share, processes=jobs * _device_count(run))
+                    active.append(_Job(run, start(fit_command(run), run.log, env), share))
+                _collect(active, progress)
+        finally:
+            _stop(active, progress, caught)
+            progress.close()
+    return caught[0] if caught else 0
+
+
+def _device_count(run: Run) -> int:
+    return run.settings.get("plan.world_size") or 1
+
+
+def _least_busy(gpus: Sequence[str], active: list[_Job]) -> list[str]:
+    return sorted(gpus, key=lambda gpu: sum(gpu in job.gpus for job in active))
+
+
+def _environment(gpus: list[str], *, processes: int) -> dict[str, str]:
+    env = dict(os.environ)
+    if gpus:
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    if processes > 1:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        env.setdefault("OMP_NUM_THREADS", str(max(1, (cores or 1) // processes)))
+    return env
+
+
+def _collect(active: list[_Job], progress: Progress) -> None:
+    time.sleep(_POLL_SECONDS)
+    for job in list(active):
+        if (code := job.process.poll()) is not None:
+            active.remove(job)
+            progress.end(job.run, describe_exit(code))
+    progress.refresh([job.run for job in active])
+
+
+def _stop(active: list[_Job], progress: Progress, caught: list[int]) -> None:
+    for job in active:
+        job.process.terminate()
+    if active:
+        progress.say("stopping: the runs are saving; Ctrl-C again kills them")
+    while active:
+        if signal.SIGINT in caught[1:]:
+            for job in active:
+                with suppress(ProcessLookupError):
+                    os.killpg(job.process.pid, signal.SIGKILL)
+        _collect(active, progress)
+
+
+@contextmanager
+def _caught_signals() -> Iterator[list[int]]:
+    caught: list[int] = []
+    stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+    previous = {
+        number: signal.signal(number, lambda received, _: caught.append(received))
+        for number in stops
+        if signal.getsignal(number) != signal.SIG_IGN  # as under nohup
+    }
+    try:
+        yield caught
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,70 @@
+"""sweep.json: the runs that a sweep means to make, so that a report can tell what is missing."""
+
+import json
+from typing import Any
+
+from orthores.errors import InputError
+from orthores.storage.atomic import write_json
+from orthores.storage.versions import check_format_version
+from orthores.studies.plan import Plan, Run
+from orthores.studies.study import keys_set_by
+
+__all__: list[str] = []
+
+SWEEP_VERSION = 1
+
+
+def write_manifest(plan: Plan) -> None:
+    """List the planned runs, and keep those that an earlier --only or --seeds made."""
+    study = plan.study
+    entries = {entry["folder"]: entry for entry in _earlier_entries(plan)}
+    entries |= {run.name: _entry(run) for run in plan.runs}
+    order = {cell.folder: index for index, cell in enumerate(study.cells)}
+    kept = [
+        entry
+        for folder, entry in entries.items()
+        if folder.rpartition("/")[0] in order
+        and (
+            entry["seed"] in study.seeds
+            or entry["seed"] in {run.seed for run in plan.runs}
+            or (plan.out / folder).exists()
+        )
+    ]
+    kept.sort(key=lambda entry: (order[entry["folder"].rpartition("/")[0]], entry["seed"]))
+    arms = {cell.arm.name: cell.arm for cell in study.cells}
+    content = {
+        "format_version": SWEEP_VERSION,
+        "title": study.title,
+        "baseline": study.baseline,
+        "varies": sorted({key for arm in arms.values() for key in keys_set_by(arm)}),
+        "warnings": plan.warnings,
+        "runs": kept,
+    }
+    write_json(plan.out / "sweep.json", content)
+
+
+def _entry(run: Run) -> dict[str, Any]:
+    return {
+        "folder": run.name,
+        "group": "/".join(run.cell.group),
+        "arm": run.cell.arm.name,
+        "seed": run.seed,
+        "overrides": list(run.overrides),
+        "settings": run.settings,
+    }
+
+
+def _earlier_entries(plan: Plan) -> list[dict[str, Any]]:
+    path = plan.out / "sweep.json"
+    if not path.exists():
+        return []
+    try:
+        content = json.loads(path.read_bytes())
+        check_format_version(path, content.get("format_version"), SWEEP_VERSION)
+        return [
+            run | {"folder": str(run["folder"]), "seed": run["seed"]} for run in content["runs"]
+        ]
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path}: damaged; delete it, and the sweep writes it again") from error

@@ -1,0 +1,187 @@
+"""A study's runs, each checked and set against what the sweep's folder already holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from tqdm import tqdm
+
+from orthores.config.layers import read_arguments
+from orthores.config.settings import differences
+from orthores.errors import InputError
+from orthores.storage.run_folder import RunFolder
+from orthores.studies.study import MAX_RUNS, Cell, Study, keys_set_by, matching, refuse_sweep_option
+
+__all__: list[str] = []
+
+FINISHED = ("done", "diverged")
+
+# Known only once the data is open and the run's own devices are counted.
+_FOUND_AT_START = (
+    "data.fingerprint",
+    "data.image_size",
+    "plan.device_batch",
+    "plan.world_size",
+    "trainer.precision",
+    "trainer.sync_batchnorm",
+)
+
+
+class CheckFit(Protocol):
+    def __call__(self, args: list[str], *, load_data: bool = True) -> dict[str, Any]:
+        """The settings that `fit ARGS` would run with. Raises InputError."""
+
+
+@dataclass(frozen=True)
+class Run:
+    cell: Cell
+    seed: int
+    out: Path
+    overrides: tuple[str, ...]
+    settings: dict[str, Any]
+    unknown: tuple[str, ...] = ()  # settings that the plan could not know, and leaves out
+
+    @property
+    def name(self) -> str:
+        return f"{self.cell.folder}/seed_{self.seed}"
+
+    @property
+    def folder(self) -> Path:
+        return self.out / self.name
+
+    @property
+    def log(self) -> Path:
+        # Beside the folder, which is fit's alone.
+        return self.folder.with_suffix(".log")
+
+    @property
+    def args(self) -> list[str]:
+        place = ["--run_dir", str(self.folder.resolve())]
+        return [*_fit_arguments(self.cell, self.overrides, self.seed), *place]
+
+    def result(self) -> dict[str, Any]:
+        """The run's result.json so far; its status is `new` if there is none."""
+        if not (self.folder / "result.json").exists():
+            return {"status": "new", "steps": 0}
+        return RunFolder(self.folder).read_result()
+
+
+@dataclass(frozen=True)
+class Plan:
+    study: Study
+    out: Path
+    runs: list[Run]
+    warnings: list[str]
+
+
+def plan_sweep(
+    study: Study,
+    out: Path,
+    check_fit: CheckFit,
+    *,
+    overrides: Sequence[str] = (),
+    only: Sequence[str] = (),
+    seeds: Sequence[int] | None = None,
+    load_data: bool = True,
+) -> Plan:
+    """Check every run, and write nothing. Runs come seed by seed, so any part is balanced."""
+    for flag in overrides[::2]:
+        refuse_sweep_option(flag[2:], flag)
+    names = [cell.name for cell in study.cells]
+    chosen = {name for pattern in only for name in matching(names, pattern, "--only")}
+    cells = [cell for cell in study.cells if not only or cell.name in chosen]
+    seeds = seeds or study.seeds
+    if len(cells) * len(seeds) > MAX_RUNS:
+        raise InputError(f"--seeds: more runs than the limit of {MAX_RUNS:,}")
+    warnings = _check_overrides(cells, [entry.key for entry in read_arguments(overrides)])
+
+    checked = []
+    for cell in tqdm(cells, desc="checking", unit="arm", disable=None, leave=False):
+        try:
+            settings = check_fit(_fit_arguments(cell, overrides, seeds[0]), load_data=load_data)
+        except InputError as error:
+            raise InputError(f"{study.path}: {cell.name}: {error}") from error
+        checked.append((cell, settings))
+    warnings += _check_distinct(study, checked)
+    runs = []
+    for cell, settings in checked:
+        unknown = () if load_data else _unknown_settings([*cell.args, *overrides])
+        known = {key: value for key, value in settings.items() if key not in unknown}
+        runs += [
+            Run(cell, seed, out, tuple(overrides), known | {"seed_everything": seed}, unknown)
+            for seed in seeds
+        ]
+    return Plan(study, out, sorted(runs, key=lambda run: seeds.index(run.seed)), warnings)
+
+
+def _unknown_settings(args: list[str]) -> tuple[str, ...]:
+    given = {entry.key: entry.value for entry in read_arguments(args)}
+    return tuple(key for key in _FOUND_AT_START if given.get(key) in (None, "auto"))
+
+
+def changes(run: Run) -> list[str]:
+    """How the planned run departs from the one on disk."""
+    result = run.result()
+    if result["status"] not in FINISHED and not RunFolder(run.folder).last.exists():
+        return []  # nothing was saved, as after running out of memory, so fit starts afresh
+    stored = result.get("settings")
+    known = {key: value for key, value in (stored or {}).items() if key not in run.unknown}
+    return [line.strip() for line in differences(known, run.settings)] if stored else []
+
+
+def refuse_changed_runs(plan: Plan) -> None:
+    changed = [(r, diff) for r in plan.runs if (diff := changes(r))]
+    if changed:
+        run, diff = changed[0]
+        raise InputError(
+            f"{plan.out}: {len(changed)} of its runs began with other settings. In {run.name}:\n  "
+            + "\n  ".join(diff)
+            + "\nRepeat the earlier command, choose another --out, or move those runs away."
+        )
+
+
+def _fit_arguments(cell: Cell, overrides: Sequence[str], seed: int) -> list[str]:
+    return [*cell.args, *overrides, "--seed_everything", str(seed)]
+
+
+def _check_overrides(cells: list[Cell], flags: list[str]) -> list[str]:
+    """An override must not quietly turn a name into a lie."""
+    warnings = []
+    choices = {(axis, c.name): c for cell in cells for axis, c in cell.choices.items()}
+    keys = {place: keys_set_by(choice) for place, choice in choices.items()}
+    for flag in dict.fromkeys(flags):
+        hit = [
+            choice
+            for place, choice in choices.items()
+            if any(key == flag or key.startswith(f"{flag}.") for key in keys[place])
+        ]
+        if listed := [choice.name for choice in hit if choice.listed]:
+            raise InputError(
+                f"--{flag} would overrule the grid value {listed[0]}; choose among the grid's "
+                "values with --only, or edit the study"
+            )
+        if hit:
+            names = ", ".join(c.name for c in hit[:4]) + (", ..." if len(hit) > 4 else "")
+            warnings.append(f"--{flag} overrules what the study sets for {names}")
+    return warnings
+
+
+def _check_distinct(study: Study, checked: list[tuple[Cell, dict[str, Any]]]) -> list[str]:
+    first: dict[str, Cell] = {}
+    twins: dict[tuple[tuple[str, ...], str], Cell] = {}
+    repeats = []
+    for cell, settings in checked:
+        identity = repr(sorted(settings.items()))
+        twin = twins.setdefault((cell.group, identity), cell)
+        if twin is not cell:
+            raise InputError(
+                f"{study.path}: {twin.name} and {cell.name} come to the same settings, so there "
+                "is nothing to compare; a later setting or an override undoes their difference"
+            )
+        if first.setdefault(identity, cell) is not cell:
+            repeats.append(f"{cell.name} has the same settings as {first[identity].name}")
+    if not repeats:
+        return []
+    others = f", and {len(repeats) - 1} more arms repeat another" if repeats[1:] else ""
+    return [repeats[0] + others]

@@ -1,0 +1,38 @@
+"""One run as a process of its own."""
+
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from orthores.studies.plan import Run
+
+__all__: list[str] = []
+
+
+def fit_command(run: Run) -> list[str]:
+    # A progress bar would fill the log with redraws.
+    quiet = ["--trainer.enable_progress_bar", "false"]
+    return [sys.executable, "-m", "orthores", "fit", *run.args, *quiet]
+
+
+def start(command: list[str], log: Path, env: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("ab") as file:
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=subprocess.STDOUT,
+            env={**env, "PYTHONUNBUFFERED": "1"},
+            # Out of the terminal's reach, so that Ctrl-C arrives once, from the sweep.
+            start_new_session=True,
+        )
+
+
+def describe_exit(code: int) -> str:
+    if code < 0:
+        hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
+        return f"killed by {signal.Signals(-code).name}{hint}"
+    return f"exit status {code}"

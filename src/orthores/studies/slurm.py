@@ -1,0 +1,162 @@
+"""Runs as a SLURM job array, through submitit. A job out of time saves and is queued again."""
+
+import getpass
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+from orthores.config.reading import parse_yaml
+from orthores.errors import InputError
+from orthores.storage.atomic import write_text
+from orthores.studies.plan import Run
+from orthores.studies.process import fit_command, start
+from orthores.studies.progress import Progress
+
+__all__: list[str] = []
+
+_DEFAULTS = {"name": "orthores", "timeout_min": 240, "stderr_to_stdout": True}
+_UNPREFIXED = (*_DEFAULTS, "mem_gb", "cpus_per_task", "gpus_per_node")
+_MAX_REQUEUES = 100
+_POLL_SECONDS = {"slurm": 15.0, "local": 0.2}
+
+
+class FitJob:
+    """What a job runs. The run folder is the checkpoint, so a requeue repeats the command."""
+
+    def __init__(self, command: list[str], log: Path) -> None:
+        self.command, self.log = command, log
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __call__(self) -> None:
+        # SLURM may send submitit's warning to every process. Ignoring it is inherited.
+        handler = signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+        self._process = start(self.command, self.log, os.environ)
+        signal.signal(signal.SIGUSR2, handler)
+        # Not wait(): it holds a lock that checkpoint(), a signal handler, would wait for.
+        while _is_alive(self._process):
+            time.sleep(0.2)
+
+    def checkpoint(self) -> Any:
+        from submitit.helpers import DelayedSubmission
+
+        if self._process is not None and _is_alive(self._process):
+            os.kill(self._process.pid, signal.SIGTERM)
+            while _is_alive(self._process):
+                time.sleep(0.2)
+        return DelayedSubmission(FitJob(self.command, self.log))
+
+
+def _is_alive(process: subprocess.Popen[bytes]) -> bool:
+    try:
+        return os.waitpid(process.pid, os.WNOHANG)[0] == 0
+    except ChildProcessError:
+        return False
+
+
+def parse_resources(words: list[str]) -> dict[str, Any]:
+    """`KEY=VALUE` words as submitit's parameters."""
+    resources: dict[str, Any] = dict(_DEFAULTS)
+    for word in words:
+        key, equals, text = word.partition("=")
+        key = key.removeprefix("slurm_").replace("-", "_")
+        if not (key and equals and text) or "\n" in text:
+            raise InputError(f"--slurm {word}: expected KEY=VALUE, such as partition=gpu")
+        if key in ("nodes", "tasks_per_node", "ntasks_per_node"):
+            raise InputError(f"--slurm {key}: each run is one task on one node")
+        if key == "time":
+            raise InputError("--slurm time: give the limit in minutes, as timeout_min")
+        value = parse_yaml(text, f"--slurm {key}")
+        if key in _UNPREFIXED[1:] and not isinstance(value, int | float):
+            raise InputError(f"--slurm {key}: expected a number, not {text!r}")
+        resources[key if key in _UNPREFIXED else f"slurm_{key}"] = value
+    return resources
+
+
+def create_executor(out: Path, resources: dict[str, Any], *, cluster: str = "slurm") -> Any:
+    try:
+        import submitit
+    except ImportError as error:
+        raise InputError("--slurm needs submitit: pip install 'orthores[slurm]'") from error
+    if cluster == "slurm" and not (shutil.which("sbatch") and shutil.which("srun")):
+        raise InputError("--slurm: sbatch and srun are not on the PATH; run this on a login node")
+    executor = submitit.AutoExecutor(
+        out.resolve() / "slurm", cluster=cluster, slurm_max_num_timeout=_MAX_REQUEUES
+    )
+    try:
+        executor.update_parameters(**resources)
+    except (ValueError, NameError, AssertionError) as error:
+        raise InputError(f"--slurm: {error}") from error
+    return executor
+
+
+def run_on_cluster(runs: list[Run], executor: Any, *, jobs: int | None) -> int:
+    """Submit the runs that are not queued yet, and wait. Returns SIGINT after Ctrl-C, or 0."""
+    from submitit.core.utils import FailedJobError
+
+    active = queued_jobs(runs) if executor.cluster == "slurm" else {}
+    fresh = [run for run in runs if run.name not in active]
+    if jobs:
+        executor.update_parameters(slurm_array_parallelism=jobs)
+    try:
+        with executor.batch(allow_implicit_submissions=False):
+            handles = {
+                run.name: executor.submit(FitJob(fit_command(run), run.log.resolve()))
+                for run in fresh
+            }
+    except FailedJobError as error:
+        raise InputError(f"SLURM refused the jobs: {error}") from error
+    for run in fresh:
+        active[run.name] = handles[run.name].job_id
+        _job_file(run).parent.mkdir(parents=True, exist_ok=True)
+        write_text(_job_file(run), f"{active[run.name]}\n")
+
+    progress = Progress(runs)
+    for run in runs:
+        progress.start(
+            run, f" as job {active[run.name]}{'' if run in fresh else ', queued before'}"
+        )
+    try:
+        while active:
+            time.sleep(_POLL_SECONDS[executor.cluster])
+            if executor.cluster == "slurm":
+                queue = _queue()
+            else:
+                queue = {job.job_id for job in handles.values() if not job.done(force_check=True)}
+            for run in runs:
+                if queue is not None and run.name in active and active[run.name] not in queue:
+                    progress.end(run, f"see the log of job {active.pop(run.name)} in slurm/")
+                    _job_file(run).unlink()
+            progress.refresh([run for run in runs if run.name in active])
+    except KeyboardInterrupt:
+        arrays = " ".join(sorted({job.partition("_")[0] for job in active.values()}))
+        progress.say(f"The jobs go on. To end them: scancel {arrays}")
+        return signal.SIGINT
+    finally:
+        progress.close()
+    return 0
+
+
+def queued_jobs(runs: list[Run]) -> dict[str, str]:
+    """The job of each run that an earlier sweep submitted and SLURM still holds."""
+    known = {
+        run.name: _job_file(run).read_text().strip() for run in runs if _job_file(run).exists()
+    }
+    queue = _queue() if known else set()
+    if queue is None:
+        raise InputError("squeue does not answer, so earlier jobs may still be queued; try again")
+    return {name: job for name, job in known.items() if job in queue}
+
+
+def _job_file(run: Run) -> Path:
+    return run.folder.with_suffix(".job")
+
+
+def _queue() -> set[str] | None:
+    # submitit asks sacct, which needs an accounting database that not every cluster has.
+    command = ["squeue", "--all", "--noheader", "--array", "--format=%i", "-u", getpass.getuser()]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False)
+    return set(answer.stdout.split()) if answer.returncode == 0 else None

@@ -1,0 +1,234 @@
+"""Reading a study file. docs/studies.md describes the format."""
+
+import difflib
+import hashlib
+import itertools
+import json
+import math
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from orthores.config.layers import flatten, read_arguments
+from orthores.config.reading import find_config, read_yaml
+from orthores.errors import InputError
+
+__all__: list[str] = []
+
+MAX_RUNS = 10_000
+ARM = "arm"
+
+_KEYS = ("title", "base", "settings", "grid", "arms", "baseline", "exclude", "seeds")
+_MAX_SEED = 2**32 - 1
+_RESERVED_FOLDERS = ("report", "slurm", "sweep.json")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An arm, one value of a grid axis, or what all runs share."""
+
+    name: str
+    files: tuple[Path, ...]
+    settings: dict[str, Any]
+    listed: bool = False  # from a list of values, so the name states the setting
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One arm at one grid point: the runs that differ only in their seed."""
+
+    choices: dict[str, Choice]  # by axis; the last is the arm
+    args: tuple[str, ...]
+
+    @property
+    def group(self) -> tuple[str, ...]:
+        return tuple(choice.name for choice in self.choices.values())[:-1]
+
+    @property
+    def arm(self) -> Choice:
+        return list(self.choices.values())[-1]
+
+    @property
+    def name(self) -> str:
+        return "/".join((*self.group, self.arm.name))
+
+    @property
+    def folder(self) -> str:
+        return "/".join(_folder_name(choice.name) for choice in self.choices.values())
+
+
+@dataclass(frozen=True)
+class Study:
+    path: Path
+    title: str
+    cells: list[Cell]
+    baseline: str
+    seeds: list[int]
+
+
+def read_study(name: str | Path) -> Study:
+    path = find_config(name)
+    content = read_yaml(path)
+    for key in content:
+        if key not in _KEYS:
+            close = difflib.get_close_matches(key, _KEYS, n=1)
+            hint = f"did you mean {close[0]}?" if close else "fit's options go under settings"
+            raise InputError(f"{path}: {key}: a study has only {', '.join(_KEYS)}; {hint}")
+    settings = _mapping(content.get("settings", {}), f"{path}: settings")
+    if "base" in settings:
+        raise InputError(f"{path}: settings.base: move base to the top level")
+    shared = _choice("", {"base": content.get("base", []), **settings}, path, "settings")
+    axes = _axes(content, path)
+    seeds = parse_seeds(content.get("seeds", [0]), f"{path}: seeds")
+    count = math.prod(map(len, axes.values())) * len(seeds)
+    if count > MAX_RUNS:
+        raise InputError(f"{path}: {count:,} runs is more than the limit of {MAX_RUNS:,}")
+
+    points = [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]
+    points = _without_excluded(points, content.get("exclude", []), path)
+    return Study(
+        path=path,
+        title=str(content.get("title", path.stem)),
+        cells=[Cell(point, _arguments(shared, point)) for point in points],
+        baseline=_baseline(content, list(axes.values())[-1], path),
+        seeds=seeds,
+    )
+
+
+def parse_seeds(value: Any, where: str) -> list[int]:
+    if not isinstance(value, list) or not value or any(type(seed) is not int for seed in value):
+        raise InputError(f"{where}: expected a list of seeds such as [0, 1, 2], not {value!r}")
+    if not all(0 <= seed <= _MAX_SEED for seed in value):
+        raise InputError(f"{where}: a seed must be from 0 to {_MAX_SEED}")
+    if len(set(value)) < len(value):
+        raise InputError(f"{where}: a seed is given twice, and would count as two runs")
+    return value
+
+
+def refuse_sweep_option(key: str, where: str) -> None:
+    if key == "seed_everything":
+        raise InputError(f"{where}: the sweep sets each run's seed; use seeds or --seeds")
+    if key == "run_dir":
+        raise InputError(f"{where}: the sweep sets each run's folder; use --out")
+
+
+def keys_set_by(choice: Choice) -> set[str]:
+    """The settings that a choice names, itself or in its files."""
+    stored = read_arguments([word for file in choice.files for word in ("--config", str(file))])
+    return {*choice.settings, *(assignment.key for assignment in stored)}
+
+
+def _axes(content: dict[str, Any], path: Path) -> dict[str, list[Choice]]:
+    grid = _mapping(content.get("grid", {}), f"{path}: grid")
+    axes = {axis: _axis(axis, values, path, f"grid.{axis}") for axis, values in grid.items()}
+    if "arms" in content:
+        if ARM in axes:
+            raise InputError(f"{path}: grid.{ARM}: that name belongs to arms; choose another")
+        axes[ARM] = _axis(ARM, _mapping(content["arms"], f"{path}: arms"), path, "arms")
+    if not axes:
+        raise InputError(f"{path}: nothing to compare; give arms, a grid or both")
+    return axes
+
+
+def _axis(axis: str, values: Any, path: Path, where: str) -> list[Choice]:
+    if not isinstance(values, dict | list) or not values:
+        raise InputError(f"{path}: {where}: expected a list of values, or names with settings")
+    if isinstance(values, dict):
+        choices = [_choice(name, body, path, f"{where}.{name}") for name, body in values.items()]
+    else:
+        refuse_sweep_option(axis, f"{path}: {where}")
+        if axis == "base" or any(isinstance(value, dict) for value in values):
+            raise InputError(f"{path}: {where}: name each value, as in `small: {{base: FILE}}`")
+        choices = [Choice(_listed_name(axis, v), (), {axis: v}, listed=True) for v in values]
+    folders: dict[str, str] = {}
+    for choice in choices:
+        folder = _folder_name(choice.name).casefold()  # macOS ignores case
+        if folder in folders:
+            both = f"{folders[folder]!r} and {choice.name!r}"
+            raise InputError(f"{path}: {where}: {both} would share a folder")
+        folders[folder] = choice.name
+    return choices
+
+
+def _choice(name: str, body: Any, path: Path, where: str) -> Choice:
+    body = dict(_mapping(body, f"{path}: {where}"))
+    files = _files(body.pop("base", []), path, f"{where}.base")
+    settings: dict[str, Any] = {}
+    for key, value in ((entry.key, entry.value) for entry in flatten(body, str(path))):
+        refuse_sweep_option(key, f"{path}: {where}.{key}")
+        if key in settings:
+            raise InputError(f"{path}: {where}.{key} is given twice")
+        settings[key] = value
+    # Naming a class resets its options, so it must come before them.
+    return Choice(name, files, dict(sorted(settings.items(), key=lambda item: item[0].count("."))))
+
+
+def _files(value: Any, path: Path, where: str) -> tuple[Path, ...]:
+    names = value if isinstance(value, list) else [value]
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"{path}: {where}: expected a file or a list of files, not {value!r}")
+    return tuple(find_config(name, beside=path).resolve() for name in names)
+
+
+def _mapping(value: Any, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"{where}: expected `key: value` lines, not {value!r}")
+    return value
+
+
+def _without_excluded(
+    points: list[dict[str, Choice]], rules: Any, path: Path
+) -> list[dict[str, Choice]]:
+    if not isinstance(rules, list) or not all(isinstance(rule, str) for rule in rules):
+        raise InputError(f'{path}: exclude: expected a list of patterns such as ["vit_*/global"]')
+    names = ["/".join(choice.name for choice in point.values()) for point in points]
+    dropped = {name for rule in rules for name in matching(names, rule, f"{path}: exclude")}
+    if dropped == set(names):
+        raise InputError(f"{path}: exclude leaves no run")
+    return [point for point, name in zip(points, names, strict=True) if name not in dropped]
+
+
+def matching(names: list[str], pattern: str, where: str) -> list[str]:
+    found = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+    if not found:
+        examples = ", ".join(names[:6]) + (", ..." if len(names) > 6 else "")
+        raise InputError(f"{where}: {pattern!r} matches none of {examples}")
+    return found
+
+
+def _baseline(content: dict[str, Any], arms: list[Choice], path: Path) -> str:
+    wanted = content.get("baseline", arms[0].name)
+    for arm in arms:
+        if arm.name == str(wanted) or (arm.listed and wanted in arm.settings.values()):
+            return arm.name
+    names = ", ".join(arm.name for arm in arms)
+    raise InputError(f"{path}: baseline: {wanted!r} is not an arm; choose from {names}")
+
+
+def _arguments(shared: Choice, point: dict[str, Choice]) -> tuple[str, ...]:
+    choices = list(point.values())
+    # Files come first, or a recipe on the grid would undo the study's own settings.
+    args = [word for c in (shared, *choices) for file in c.files for word in ("--config", file)]
+    if ARM in point:  # before the grid, which may tune an option of the arm's policy
+        choices.insert(0, choices.pop())
+    for choice in shared, *choices:
+        for key, value in choice.settings.items():
+            args += [f"--{key}", _word(value)]
+    return tuple(map(str, args))
+
+
+def _word(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def _listed_name(key: str, value: Any) -> str:
+    return f"{key.rpartition('.')[2]}={_word(value)}"
+
+
+def _folder_name(name: str) -> str:
+    safe = re.sub(r"[^A-Za-z0-9_.=+-]+", "_", name).strip(".-")[:60]
+    if safe and safe == name and name.casefold() not in _RESERVED_FOLDERS:
+        return name
+    return f"{safe}_{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:6]}"
