@@ -1,0 +1,188 @@
+"""A model from an export, a checkpoint of ours or a checkpoint of the paper's authors."""
+
+import argparse
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from orthores.errors import InputError
+from orthores.exchange.architectures import build
+from orthores.exchange.authors import is_authors_checkpoint, read_authors_checkpoint
+from orthores.exchange.folder import DESCRIPTION, WEIGHTS, read_export
+from orthores.exchange.stored import StoredModel
+from orthores.residual.policy import Policy
+from orthores.residual.site import ResidualSite, advance, apply_policy, find_sites
+from orthores.residual.spec import from_spec, to_spec
+from orthores.retrofitting import retrofit
+from orthores.retrofitting.values import stand_in
+from orthores.storage.checkpoint import checked_checkpoint, net_weights, read_tensors
+
+__all__ = ["load"]
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    policy: Policy | None = None,
+    model: nn.Module | None = None,
+    example_input: Any = None,
+) -> nn.Module:
+    """The stored model under its stored policy, in eval mode. Nothing is downloaded or unpickled.
+
+    The result has `class_names` and `preprocessing`, which are None if the file lacks them.
+
+    Args:
+        path: An export folder, an orthores checkpoint or a checkpoint of the paper's authors.
+        policy: Another rule to run the weights under. Its parameters start afresh.
+        model: A model of the stored shape to load into, for an export that cannot be rebuilt from
+            its description. It keeps its device and dtype. Otherwise the result is on the CPU.
+        example_input: As for `retrofit`, if the export could not describe its own.
+    """
+    if policy is not None and not isinstance(policy, Policy):
+        raise TypeError(f"policy must be a Policy object such as Orthogonal(), not {policy!r}")
+    path = Path(path).expanduser()
+    if path.name in (DESCRIPTION, WEIGHTS) and path.is_file():
+        path = path.parent
+    is_export = path.is_dir()
+    try:
+        # Building a model draws initial weights, which must not shift the caller's random numbers.
+        with torch.random.fork_rng(devices=[]):
+            stored = read_export(path) if is_export else _read_checkpoint(path, policy)
+            return restore(stored, policy, model, example_input, keep_dtypes=is_export)
+    except OSError as error:
+        raise InputError(f"{error.filename or path}: {error.strerror or error}") from error
+    except InputError as error:
+        if str(error).startswith(str(path)):
+            raise
+        raise InputError(f"{path}: {error}") from error
+
+
+def _read_checkpoint(path: Path, policy: Policy | None) -> StoredModel:
+    with torch.serialization.safe_globals([argparse.Namespace]):  # a plain bag of attributes
+        content = read_tensors(path)
+    if is_authors_checkpoint(content):
+        return read_authors_checkpoint(content, policy)
+    entry = checked_checkpoint(path, content)["orthores"]
+    if not isinstance(content.get("state_dict"), dict):
+        raise InputError("has no state_dict")
+    return StoredModel(
+        weights=net_weights(content),
+        architecture=entry.get("architecture"),
+        policy=entry.get("policy"),
+        class_names=entry.get("classes"),
+        preprocessing=entry.get("preprocessing"),
+        progress=entry.get("progress"),
+    )
+
+
+def restore(
+    stored: StoredModel,
+    policy: Policy | None = None,
+    model: nn.Module | None = None,
+    example: Any = None,
+    *,
+    keep_dtypes: bool,
+) -> nn.Module:
+    replaced = policy is not None and not _is_stored_policy(policy, stored.policy)
+    policy = policy or from_spec(stored.policy)
+    progress = _checked_progress(stored.progress)
+    keep_dtypes &= model is None
+    if model is None:
+        if stored.architecture is None:
+            raise InputError(
+                "its model cannot be rebuilt from a description; build the stock model and call "
+                "orthores.load(path, model=that_model)"
+            )
+        model = build(stored.architecture)
+    # Before the model is changed, as it may be the caller's.
+    backbone = _backbone(model, stored.weights)
+    _check_fit(model, _backbone(model, model.state_dict()), backbone)
+
+    if any(isinstance(module, ResidualSite) for module in model.modules()):
+        apply_policy(model, policy)
+    else:
+        retrofit(model, policy, _example(stored, model) if example is None else example)
+    sites = [site.info.name for site in find_sites(model)]
+    if stored.sites not in (None, sites):
+        raise InputError(f"was saved with the sites {stored.sites}, but this model has {sites}")
+    if replaced and len(backbone) < len(stored.weights):
+        warnings.warn("the learned parameters of the stored policy are left out", stacklevel=3)
+    weights = model.state_dict() | backbone if replaced else stored.weights
+    _check_fit(model, model.state_dict(), weights)
+
+    if keep_dtypes:
+        _adopt_dtypes(model, weights, stored.buffer_dtype)
+    model.load_state_dict(weights)
+    if progress is not None:
+        advance(model, **progress)
+    for name in "class_names", "preprocessing":
+        setattr(model, name, getattr(stored, name))
+    return model.eval()
+
+
+def _is_stored_policy(policy: Policy, spec: Any) -> bool:
+    try:
+        return to_spec(policy) == spec
+    except TypeError:  # it cannot be stored, so it was not
+        return False
+
+
+def _checked_progress(progress: Any) -> dict[str, int] | None:
+    keys = "step", "epoch", "seed"
+    if progress is None:
+        return None
+    if not isinstance(progress, dict) or any(type(progress.get(key)) is not int for key in keys):
+        raise InputError(f"progress: expected whole numbers for {keys}, not {progress!r}")
+    return {key: progress[key] for key in keys}
+
+
+def _example(stored: StoredModel, model: nn.Module) -> Any:
+    try:
+        return stand_in(stored.example_input or {}, next(model.parameters()))
+    except (KeyError, AttributeError, TypeError, RuntimeError) as error:
+        raise InputError("does not describe the model's input; pass example_input") from error
+
+
+def _backbone(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors that belong to no rule, of the model's sites or of those `retrofit` will add."""
+    sites = tuple(
+        f"{n}." for n, module in model.named_modules() if isinstance(module, ResidualSite)
+    )
+    return {
+        name: tensor
+        for name, tensor in weights.items()
+        if not (name.startswith(sites) or "_residual.update." in name)
+    }
+
+
+def _check_fit(model: nn.Module, own: dict[str, Tensor], weights: dict[str, Tensor]) -> None:
+    shared = [name for name in own if name in weights]
+    first_names = {(own[name].data_ptr(), own[name].shape): name for name in reversed(shared)}
+    twins = {name: first_names[own[name].data_ptr(), own[name].shape] for name in shared}
+    faults = {
+        "missing": own.keys() - weights.keys(),
+        "unexpected": weights.keys() - own.keys(),
+        "of another shape": [name for name in shared if own[name].shape != weights[name].shape],
+        "tied in the model only": [
+            name
+            for name, twin in twins.items()
+            if weights[name] is not weights[twin] and not torch.equal(weights[name], weights[twin])
+        ],
+    }
+    listed = [f"{len(n)} {fault} ({', '.join(sorted(n)[:3])})" for fault, n in faults.items() if n]
+    if listed:
+        raise InputError(f"the weights do not fit this {type(model).__name__}: {'; '.join(listed)}")
+
+
+def _adopt_dtypes(model: nn.Module, weights: dict[str, Tensor], buffer_dtype: str | None) -> None:
+    if buffer_dtype is not None:  # for buffers that are not stored, such as attention masks
+        dtype = getattr(torch, buffer_dtype, None)
+        if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise InputError(f"buffer_dtype: {buffer_dtype!r} is not a floating-point dtype")
+        model.to(dtype)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        tensor.data = tensor.data.to(weights[name].dtype)
