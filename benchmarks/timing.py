@@ -1,8 +1,9 @@
 """Paired timing for noisy machines: one process, interleaved, after warm-up."""
 
+import argparse
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -57,3 +58,20 @@ def compare(
         taken = {work: seconds(work, device) for work in order}
         ratios.append(taken[candidate] / taken[baseline])
     return Ratio.of(ratios)
+
+
+Row = tuple[str, object]
+
+
+def run_from_command_line(*measures: Callable[[torch.device], Iterable[Row]]) -> None:
+    parser = argparse.ArgumentParser()
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", type=torch.device, default=default)
+    names = [measure.__name__ for measure in measures]
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    options = parser.parse_args()
+    print(f"torch {torch.__version__} on {options.device}, {torch.get_num_threads()} threads")
+    for measure in measures:
+        if measure.__name__ in options.only:
+            for name, figure in measure(options.device):
+                print(f"{name}: {figure}", flush=True)

@@ -39,7 +39,7 @@ _MISPLACED_ADVICE = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status: 0, 1 failed, 2 bad input, 3 diverged, 128+signal."""
+    """Returns the exit status: 0, 1 failed, 2 bad input, 3 diverged, 128+signal."""
     command, *args = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help", "--version"):
         print(orthores.__version__ if command == "--version" else _usage())

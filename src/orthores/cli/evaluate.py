@@ -1,4 +1,4 @@
-"""`validate` and `test`: score a checkpoint under the rule and preprocessing it was trained with."""
+"""`validate` and `test`: score a checkpoint under its own rule and preprocessing."""
 
 import tempfile
 from pathlib import Path

@@ -1,5 +1,7 @@
 """The paper's Vision Transformer."""
 
+import math
+
 import torch
 from timm.layers import DropPath, Mlp
 from torch import Tensor, nn
@@ -11,6 +13,14 @@ from orthores.residual.policy import Policy, SiteInfo, is_tokenwise
 from orthores.residual.site import ResidualSite, apply_policy
 
 __all__ = ["ViT"]
+
+
+class _TanhGELU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() and x.is_cpu:
+            # The same function, as (1 + tanh(u)) / 2 = sigmoid(2u); a CPU's tanh is slow.
+            return x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+        return functional.gelu(x, approximate="tanh")
 
 
 class _Attention(nn.Module):
@@ -48,7 +58,7 @@ class _Block(nn.Module):
         self.attn = _Attention(width, heads)
         self.attn_residual = site("attn")
         self.norm2 = nn.LayerNorm(width, eps=1e-6, elementwise_affine=False)
-        self.mlp = Mlp(width, 4 * width, act_layer=lambda: nn.GELU(approximate="tanh"))
+        self.mlp = Mlp(width, 4 * width, act_layer=_TanhGELU)
         self.mlp_residual = site("mlp")
         self.drop_path = DropPath(drop_path)
 

@@ -56,13 +56,15 @@ def gated_update(
 
 
 def _forward(
-    x: Tensor, f: Tensor, dim: Dims, eps: float, gate: Tensor | None
+    x: Tensor, f: Tensor, dim: Dims, eps: float, gate: Tensor | None, recycle: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype = torch.promote_types(x.dtype, f.dtype)
     x, f = _widen(x, f)
-    n = _denominator(x * x, dim, eps)
-    s = (x * f).sum(dim, keepdim=True) / n
-    y = torch.addcmul(f, x, 1 - (s if gate is None else gate * s))
+    squares = x * x
+    spare = squares if recycle else None
+    n = _denominator(squares, dim, eps)
+    s = torch.mul(x, f, out=spare).sum(dim, keepdim=True) / n
+    y = torch.addcmul(f, x, 1 - (s if gate is None else gate * s), out=spare)
     return y.to(dtype), s, n
 
 
@@ -78,7 +80,7 @@ class _ClosedFormUpdate(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, f: Tensor, dim: Dims, eps: float, gate: Tensor | None, keep_y: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
-        y, s, n = _forward(x, f, dim, eps, gate)
+        y, s, n = _forward(x, f, dim, eps, gate, _may_recycle(x))
         ctx.save_for_backward(x, y if keep_y else f, s, n, gate)
         ctx.dim, ctx.keep_y, ctx.f_dtype = dim, keep_y, f.dtype
         return y, s, n
@@ -87,15 +89,25 @@ class _ClosedFormUpdate(torch.autograd.Function):
     def backward(ctx: Any, g: Tensor, grad_s: Tensor, grad_n: Tensor) -> tuple[Tensor | None, ...]:
         stream, kept, s, n, gate = ctx.saved_tensors
         x, g = _widen(stream, g)
-        overlap = (g * x).sum(ctx.dim, keepdim=True)
+        products = g * x
+        overlap = products.sum(ctx.dim, keepdim=True)
         t = ((overlap if gate is None else gate * overlap) - grad_s) / n
         retained = 1 - (s if gate is None else gate * s)
         along_x = 2 * (t * s + grad_n)
         if ctx.keep_y:  # f = y - retained * x
             along_x = along_x + t * retained
-        grad_f = torch.addcmul(g, x, -t)
+        grad_f = torch.addcmul(g, x, -t, out=products if _may_recycle(g) else None)
         grad_x = (g * retained).addcmul_(kept, -t).addcmul_(x, along_x)
         return grad_x.to(stream.dtype), grad_f.to(ctx.f_dtype), None, None, None, None
+
+
+def _may_recycle(tensor: Tensor) -> bool:
+    """Writing over a spent temporary spares an allocation, which on a CPU can cost several times
+    the arithmetic. It cannot be traced, differentiated or batched."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled():
+        return False
+    batched = torch._C._functorch.is_legacy_batchedtensor(tensor)
+    return not (batched or torch._C._are_functorch_transforms_active())
 
 
 def _widen(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

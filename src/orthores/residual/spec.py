@@ -1,4 +1,4 @@
-"""Policies as plain data, `{"class_path": ..., "init_args": {...}}`, for configs and checkpoints."""
+"""Policies as plain data, `{"class_path": ..., "init_args": {...}}`, as files hold them."""
 
 import importlib
 import inspect

@@ -34,7 +34,7 @@ class RunProgress(ProgressBar):
                 unit="step",
                 dynamic_ncols=True,
                 leave=False,
-                mininterval=0.2 if sys.stderr.isatty() else 60,  # spare a cluster's log file
+                disable=None,  # no bar in a log file, only the lines
             )
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
@@ -51,10 +51,8 @@ class RunProgress(ProgressBar):
                 f"step {trainer.global_step}  train loss {self._monitor.loss:.4f}  "
                 f"val loss {scores['loss']:.4f}  top-1 {scores['acc1']:.2f}%"
             )
-            if sys.stderr.isatty():
-                self._bar.write(line)
-            else:
-                print(line, flush=True)
+            self._bar.write(line)
+            sys.stdout.flush()
 
     def on_train_end(self, *args: Any) -> None:
         if self._bar is not None:

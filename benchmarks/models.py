@@ -1,0 +1,92 @@
+"""Whole training steps: forward and backward."""
+
+from collections.abc import Callable, Iterator
+
+import timm
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+import orthores
+from benchmarks.timing import Row, compare, run_from_command_line
+from orthores.policies import Linear, Orthogonal, Policy
+
+
+def ours(arch: str, policy: Policy) -> nn.Module:
+    net = orthores.create_model(arch, num_classes=10, image_size=32, policy=policy)
+    return net.to(memory_format=torch.channels_last) if "resnet" in arch else net  # as `fit` does
+
+
+def timm_vit_s() -> nn.Module:
+    """timm's ViT at the shape of the paper's ViT-S."""
+    return timm.create_model(
+        "vit_small_patch16_224", img_size=32, patch_size=4, depth=6, num_classes=10
+    )
+
+
+def step(
+    net: nn.Module, device: torch.device, batch: int, *, compiled: bool = False, bf16: bool = False
+) -> Callable[[], None]:
+    images = torch.randn(batch, 3, 32, 32, device=device)
+    labels = torch.randint(10, (batch,), device=device)
+    net.to(device)
+    if compiled:
+        net.compile(dynamic=False)
+
+    def work() -> None:
+        net.zero_grad()
+        with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+            loss = functional.cross_entropy(net(images), labels)
+        loss.backward()
+
+    return work
+
+
+def saved_bytes(net: nn.Module, images: Tensor) -> int:
+    """The size of the distinct storages that autograd keeps, parameters aside."""
+    storages = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        net(images)
+    parameters = {parameter.untyped_storage().data_ptr() for parameter in net.parameters()}
+    return sum(size for address, size in storages.items() if address not in parameters)
+
+
+def memory(device: torch.device) -> Iterator[Row]:
+    images = torch.randn(64, 3, 32, 32, device=device)
+    for arch in "vit_s", "resnetv2_18":
+        sizes = [saved_bytes(ours(arch, p).to(device), images) for p in (Orthogonal(), Linear())]
+        yield f"{arch} bytes saved for backward, over linear", f"{sizes[0] / sizes[1]:.3f}x"
+
+
+def against_timm(device: torch.device) -> Iterator[Row]:
+    for name, mode in ("eager float32", {}), ("compiled float32", {"compiled": True}):
+        yield _against_timm(device, name, rounds=16, **mode)
+
+
+def against_timm_bf16(device: torch.device) -> Iterator[Row]:
+    yield _against_timm(device, "compiled bf16", rounds=6, compiled=True, bf16=True)
+
+
+def _against_timm(device: torch.device, name: str, rounds: int, **mode: bool) -> Row:
+    steps = [step(net, device, 64, **mode) for net in (ours("vit_s", Orthogonal()), timm_vit_s())]
+    ratio = compare(*steps, device=device, rounds=rounds)
+    return f"vit_s orthogonal step, {name}: time over timm's linear ViT", ratio
+
+
+def against_linear(device: torch.device) -> Iterator[Row]:
+    for arch, batch in ("vit_s", 64), ("resnetv2_34", 32), ("resnetv2_50", 32):
+        torch.compiler.reset()
+        steps = [
+            step(ours(arch, p), device, batch, compiled=True) for p in (Orthogonal(), Linear())
+        ]
+        ratio = compare(*steps, device=device, rounds=16)
+        yield f"{arch} orthogonal step, compiled, batch {batch}: time over linear", ratio
+
+
+if __name__ == "__main__":
+    run_from_command_line(memory, against_timm, against_timm_bf16, against_linear)
