@@ -13,7 +13,7 @@ __all__: list[str] = []
 
 _ROWS = {"train/loss": "Training loss", "val/acc1": "Validation top-1 (%)"}
 _CLOCK = "progress/seconds"
-_MAX_POINTS = 150
+_MAX_POINTS = 100
 _WIDTH = 8.0
 
 

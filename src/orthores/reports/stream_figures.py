@@ -26,7 +26,7 @@ _STATISTICS = {
 _MAX_COLUMNS = 6
 _MAX_ARMS_WITH_ARROWS = 3
 # Inches. A fixed grid stays readable at any depth, and is far quicker than a solved layout.
-_PANEL_WIDTH, _PANEL_HEIGHT, _COLUMN_GAP, _ROW_GAP = 1.3, 1.0, 0.48, 0.46
+_PANEL_WIDTH, _PANEL_HEIGHT, _COLUMN_GAP, _ROW_GAP = 1.2, 0.95, 0.48, 0.44
 _LEFT, _RIGHT, _HEADING, _FOOT = 0.95, 0.2, 0.3, 0.22
 
 
@@ -60,7 +60,7 @@ def figure3(name: str, group: Group, streams: list[ArmStream]) -> Plot:
     caption = (
         "The squared norm of the stream x that enters each site, and its cosine with the branch "
         f"output f, per token or pixel and then averaged. {style.BAND_NOTE} A mark stands at the "
-        "mean transition step, where at least half of the seeds have one."
+        "mean transition step, where most seeds have one."
     )
     figure = _draw(group, streams, ("x_norm_sq", "cos"))
     return Plot(name, style.titled("Stream norm and cosine", group), caption, figure)

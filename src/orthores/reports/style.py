@@ -115,7 +115,9 @@ def draw_band(axes: Axes, x: Any, seeds: pd.DataFrame, colour: Any) -> None:
 
 def compact_ticks(axis: Any, count: int, *, integer: bool = False) -> None:
     """Few and short labels, with no offset text to collide with a title."""
-    axis.set_major_locator(MaxNLocator(count, steps=[1, 2, 2.5, 5, 10], integer=integer))
+    axis.set_major_locator(
+        MaxNLocator(count, steps=[1, 2, 2.5, 4, 5, 10], integer=integer, min_n_ticks=3)
+    )
     axis.set_major_formatter(FuncFormatter(_compact))
 
 

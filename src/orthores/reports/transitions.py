@@ -29,8 +29,8 @@ def transitions_by_site(streams: list[pd.DataFrame]) -> dict[str, pd.DataFrame]:
 
 
 def typical_step(seeds: pd.DataFrame) -> float | None:
-    """The mean step, if at least half of the seeds have a transition."""
-    return float(seeds["step"].mean()) if 2 * seeds["step"].count() >= len(seeds) else None
+    """The mean step, if most seeds have a transition."""
+    return float(seeds["step"].mean()) if 2 * seeds["step"].count() > len(seeds) else None
 
 
 def transition_table(

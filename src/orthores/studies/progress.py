@@ -18,11 +18,10 @@ class Progress:
         layout = "{percentage:3.0f}%|{bar}| {n:.1f}/{total} runs [{elapsed}<{remaining}]"
         self._bar = tqdm(total=len(runs), bar_format=layout, disable=None, leave=False, smoothing=0)
 
-    def start(self, run: Run, where: str = "") -> None:
+    def start(self, run: Run, where: str = "", *, verb: str = "start") -> None:
         steps = run.result()["steps"]
         self._started[run.name] = time.monotonic()
-        verb = f"resume {run.name} near step {steps}" if steps else f"start {run.name}"
-        self.say(f"{verb}{where}")
+        self.say(f"{verb} {run.name}{where}" + (f", from step {steps}" if steps else ""))
 
     def end(self, run: Run, exit_note: str = "") -> None:
         self._ended += 1

@@ -95,30 +95,13 @@ def create_executor(out: Path, resources: dict[str, Any], *, cluster: str = "slu
 
 def run_on_cluster(runs: list[Run], executor: Any, *, jobs: int | None) -> int:
     """Submit the runs that are not queued yet, and wait. Returns SIGINT after Ctrl-C, or 0."""
-    from submitit.core.utils import FailedJobError
-
     active = queued_jobs(runs) if executor.cluster == "slurm" else {}
-    fresh = [run for run in runs if run.name not in active]
-    if jobs:
-        executor.update_parameters(slurm_array_parallelism=jobs)
-    try:
-        with executor.batch(allow_implicit_submissions=False):
-            handles = {
-                run.name: executor.submit(FitJob(fit_command(run), run.log.resolve()))
-                for run in fresh
-            }
-    except FailedJobError as error:
-        raise InputError(f"SLURM refused the jobs: {error}") from error
-    for run in fresh:
-        active[run.name] = handles[run.name].job_id
-        _job_file(run).parent.mkdir(parents=True, exist_ok=True)
-        write_text(_job_file(run), f"{active[run.name]}\n")
-
+    handles = _submit([run for run in runs if run.name not in active], executor, jobs)
+    active |= {name: job.job_id for name, job in handles.items()}
     progress = Progress(runs)
     for run in runs:
-        progress.start(
-            run, f" as job {active[run.name]}{'' if run in fresh else ', queued before'}"
-        )
+        news = "submit" if run.name in handles else "already queued:"
+        progress.start(run, f" as job {active[run.name]}", verb=news)
     try:
         while active:
             time.sleep(_POLL_SECONDS[executor.cluster])
@@ -138,6 +121,23 @@ def run_on_cluster(runs: list[Run], executor: Any, *, jobs: int | None) -> int:
     finally:
         progress.close()
     return 0
+
+
+def _submit(runs: list[Run], executor: Any, jobs: int | None) -> dict[str, Any]:
+    from submitit.core.utils import FailedJobError
+
+    if not runs:
+        return {}
+    if jobs:
+        executor.update_parameters(slurm_array_parallelism=jobs)
+    try:
+        handles = executor.submit_array([FitJob(fit_command(r), r.log.resolve()) for r in runs])
+    except FailedJobError as error:
+        raise InputError(f"SLURM refused the jobs: {error}") from error
+    for run, job in zip(runs, handles, strict=True):
+        _job_file(run).parent.mkdir(parents=True, exist_ok=True)
+        write_text(_job_file(run), f"{job.job_id}\n")
+    return {run.name: job for run, job in zip(runs, handles, strict=True)}
 
 
 def queued_jobs(runs: list[Run]) -> dict[str, str]:

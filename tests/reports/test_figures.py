@@ -1,0 +1,92 @@
+import itertools
+
+import matplotlib.style
+import numpy as np
+import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import to_rgb
+
+from orthores.reports import style
+from orthores.reports.curve_figure import curve_figure
+from orthores.reports.discovery import read_comparison
+from orthores.reports.stream_figures import figure3, read_streams, site_rows
+from orthores.reports.transitions import transition_table
+from tests.reports.synthetic import STEPS, vit_sites, write_run
+
+
+def draw(root):
+    (group,) = read_comparison(root).groups
+    streams = read_streams(group)
+    with matplotlib.style.context(style.RC):
+        return figure3("figure3", group, streams).figure, group, streams
+
+
+def test_figure3_draws_the_runs(tmp_path):
+    for seed, peak in enumerate([200, 280]):
+        write_run(tmp_path / f"l{seed}", "Linear", seed, sites=vit_sites(2), peak=peak)
+        write_run(tmp_path / f"o{seed}", "Orthogonal", seed, sites=vit_sites(2), peak=None)
+    write_run(tmp_path / "l2", "Linear", 2, sites=vit_sites(2), peak=900, status="diverged")
+    figure, group, streams = draw(tmp_path)
+
+    mlp, _, attention = figure.axes[:3]
+    assert mlp.get_ylabel().startswith("MLP") and attention.get_ylabel().startswith("Attention")
+    assert mlp.get_position().y0 > attention.get_position().y1
+    linear, orthogonal = mlp.lines
+    assert [np.argmax(to_rgb(line.get_color())) for line in (linear, orthogonal)] == [0, 2]
+    seeds = np.array([1 + STEPS / peak * np.exp(1 - STEPS / peak) for peak in (200, 280)])
+    assert linear.get_ydata() == pytest.approx(seeds.mean(0))
+    band_top = mlp.collections[0].get_paths()[0].vertices[:, 1].max()
+    assert band_top == pytest.approx((seeds.mean(0) + seeds.std(0, ddof=1)).max())
+    (arrow,) = mlp.texts
+    assert arrow.xy[0] == pytest.approx(240, abs=20)
+    assert figure.axes[4].lines[0].get_ydata() == pytest.approx(-STEPS / 4000)
+    assert figure.legends[0].texts[0].get_text() == "Linear (n = 2 of 3)"
+
+    table = transition_table("t", group, [(s.arm, s.transitions) for s in streams])
+    assert table.texts[1] == ["blocks.0.attn", "Orthogonal", "0 of 2", "none", "–"]
+    first = table.rows[0]
+    assert first["Step"].parts == pytest.approx({"mean": 240, "std": 57}, abs=20)
+    assert first["Fall (%)"].parts["mean"] == pytest.approx(100 - 50 * seeds[:, -1].mean(), abs=1)
+
+
+def test_unfinished_runs_are_drawn_and_say_so(tmp_path):
+    write_run(tmp_path / "run", status="interrupted", sites=vit_sites(1))
+    figure, *_ = draw(tmp_path)
+    assert figure.legends[0].texts[0].get_text() == "Linear (n = 1, unfinished)"
+
+
+def test_the_clock_is_relative_to_the_baseline(tmp_path):
+    write_run(tmp_path / "l")
+    slower = write_run(tmp_path / "o", "Orthogonal") / "metrics.csv"
+    slower.write_text(slower.read_text().replace("seconds,10.0", "seconds,12.0"))
+    by_clock = curve_figure("curves", read_comparison(tmp_path).groups[0]).figure.axes[3]
+    assert [list(line.get_xdata()) for line in by_clock.lines] == [[50, 100], [50, 120]]
+
+
+@pytest.mark.parametrize(
+    ("sites", "widths"),
+    [
+        (vit_sites(12), [6] * 4),
+        ([f"blocks.{block}.conv" for block in range(33)], [6, 6, 6, 6, 6, 3]),
+        ([f"blocks.{block}.conv" for block in range(8)], [4, 4]),
+        (["first", "second"], [2]),
+    ],
+    ids=["vit_b", "resnetv2_101", "resnetv2_18", "other names"],
+)
+def test_deep_models_wrap(sites, widths):
+    rows = site_rows(sites)
+    assert [len(row) for row in rows] == widths
+    assert sorted(site for row in rows for _, site in row) == sorted(sites)
+
+
+def test_no_panel_overlaps_another_or_leaves_the_figure(tmp_path):
+    sites = [f"blocks.{block}.conv" for block in range(7)]
+    for policy in "Linear", "Orthogonal", "a policy with a name that goes on and on and on":
+        write_run(tmp_path / policy, policy, sites=sites)
+    figure, *_ = draw(tmp_path)
+    renderer = FigureCanvasAgg(figure).get_renderer()
+    boxes = [
+        part.get_tightbbox(renderer) for part in (*figure.axes, *figure.texts, *figure.legends)
+    ]
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+    assert all(figure.bbox.contains(*corner) for box in boxes for corner in box.corners())

@@ -1,0 +1,141 @@
+"""The launchers with real processes, and a stand-in for fit that starts at once."""
+
+import os
+import signal
+import sys
+import threading
+import time
+
+import pytest
+
+from orthores.cli import sweep
+from orthores.errors import InputError
+from orthores.studies import local, slurm
+from orthores.studies.plan import plan_sweep
+from orthores.studies.study import read_study
+
+STAND_IN = """
+import json, os, pathlib, signal, sys, time
+folder = pathlib.Path(sys.argv[1])
+folder.mkdir(parents=True, exist_ok=True)
+arm = folder.parent.name
+
+def leave(status, code):
+    env = {name: os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")}
+    result = {"format_version": 1, "status": status, "steps": 1, "val_acc1": 50.0, **env}
+    (folder / "partial").write_text(json.dumps(result))
+    (folder / "partial").replace(folder / "result.json")
+    sys.exit(code)
+
+if arm == "crash":
+    sys.exit("no luck")
+if arm == "slow" and not (folder / "result.json").exists():
+    signal.signal(signal.SIGTERM, lambda *_: leave("interrupted", 143))
+    (folder / "ready").write_text(f"{os.getppid()} {os.getpid()}\\n")
+    time.sleep(60)
+    sys.exit(1)
+leave("done", 0)
+"""
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    for launcher in local, slurm:
+        monkeypatch.setattr(
+            launcher, "fit_command", lambda run: [sys.executable, "-c", STAND_IN, str(run.folder)]
+        )
+
+    def plan(*arms, devices=1):
+        lines = [f"  {arm}: {{model.width: {index}}}\n" for index, arm in enumerate(arms)]
+        (tmp_path / "study.yaml").write_text("arms:\n" + "".join(lines))
+        return plan_sweep(
+            read_study(tmp_path / "study.yaml"),
+            tmp_path / "out",
+            lambda args, load_data: {"args": args, "plan.world_size": devices},
+        )
+
+    return plan
+
+
+def when_ready(run, action):
+    def wait():
+        ready, deadline = run.folder / "ready", time.monotonic() + 60
+        while time.monotonic() < deadline:
+            if ready.exists() and ready.read_text().endswith("\n"):
+                action(*map(int, ready.read_text().split()))
+                return
+            time.sleep(0.02)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def test_one_failure_does_not_stop_the_rest(plan, capsys, monkeypatch):
+    planned = plan("crash", "fine")
+    assert local.run_locally(planned.runs, jobs=None, gpus=[]) == 0
+    assert [run.result()["status"] for run in planned.runs] == ["new", "done"]
+    monkeypatch.setattr(sweep, "report_on", lambda folder: None)
+    assert sweep._conclude(planned) == 1
+    printed = capsys.readouterr()
+    assert "[1/2] crash/seed_0: failed (exit status 1)" in printed.out
+    assert "crash/seed_0: failed: no luck" in printed.err and "fine" not in printed.err
+
+
+@pytest.mark.parametrize(
+    ("devices", "jobs", "shares"),
+    [(1, None, ["4", "5", "6", "7"]), (2, None, ["4,5", "6,7"]), (2, 3, ["4,5", "6,7", "4,5"])],
+)
+def test_jobs_spread_over_the_gpus_and_cores(plan, monkeypatch, devices, jobs, shares):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(24), raising=False)
+    runs = plan(*"abcd"[: len(shares)], devices=devices).runs
+    local.run_locally(runs, jobs=jobs, gpus=["4", "5", "6", "7"])
+    assert [run.result()["CUDA_VISIBLE_DEVICES"] for run in runs] == shares
+    assert {run.result()["OMP_NUM_THREADS"] for run in runs} == {str(24 // devices // len(shares))}
+
+
+def test_ctrl_c_saves_the_running_and_starts_no_more(plan):
+    slow, waiting = plan("slow", "waiting").runs
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        when_ready(slow, lambda *_: os.kill(os.getpid(), signal.SIGINT))
+        assert local.run_locally([slow, waiting], jobs=1, gpus=[]) == signal.SIGINT
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert (slow.result()["status"], waiting.result()["status"]) == ("interrupted", "new")
+
+
+def test_a_job_out_of_time_saves_and_is_requeued(plan):
+    planned = plan("slow", "crash")
+    slow, crash = planned.runs
+    resources = slurm.parse_resources(["timeout_min=5", "partition=gpu"])
+    executor = slurm.create_executor(planned.out, resources, cluster="local")
+    # As SLURM does, warn every process of the job. The stand-in finishes only after a save.
+    when_ready(slow, lambda job, fit: [os.kill(pid, signal.SIGUSR2) for pid in (fit, job)])
+    assert slurm.run_on_cluster(planned.runs, executor, jobs=None) == 0
+    assert (slow.result()["status"], crash.result()["status"]) == ("done", "new")
+
+
+def test_runs_still_in_the_queue_are_recognised(plan, monkeypatch):
+    queued, ended, new = runs = plan("queued", "ended", "new").runs
+    for run, job in (queued, "7_0"), (ended, "7_1"):
+        run.folder.parent.mkdir(parents=True)
+        run.folder.with_suffix(".job").write_text(f"{job}\n")
+    monkeypatch.setattr(slurm, "_queue", lambda: {"7_0", "9"})
+    assert slurm.queued_jobs(runs) == {"queued/seed_0": "7_0"}
+    monkeypatch.setattr(slurm, "_queue", lambda: None)
+    with pytest.raises(InputError, match="squeue does not answer"):
+        slurm.queued_jobs(runs)
+    assert slurm.queued_jobs([new]) == {}
+
+
+def test_resources():
+    found = slurm.parse_resources(["gpus_per_node=2", "mail-user=a@b", "setup=[module load cuda]"])
+    assert found == {
+        "name": "orthores",
+        "timeout_min": 240,
+        "stderr_to_stdout": True,
+        "gpus_per_node": 2,
+        "slurm_mail_user": "a@b",
+        "slurm_setup": ["module load cuda"],
+    }

@@ -1,0 +1,59 @@
+import shlex
+
+import pytest
+
+from orthores.cli import main
+from orthores.config.reading import shipped_configs
+from orthores.reports.published import _rows, published_score
+
+# Runs, and the rows of published.csv that the study's arms must be recognised as.
+STUDIES = {
+    "cifar10_cpu": (12, None),
+    "curves": (10, "main"),
+    "dynamics": (10, "main"),
+    "epsilon": (30, "main"),
+    "final_norm": (30, "final_norm"),
+    "initialisation": (30, "initialisation"),
+    "layers": (24, "layers"),
+    "learned": (15, "main"),
+    "learning_rate": (60, "learning_rate"),
+    "main": (260, "main"),
+    "probability": (33, None),
+    "quickstart": (4, None),
+    "representation": (6, "main"),
+    "switch_continuous": (36, "switch_continuous"),
+    "switch_reset": (36, "switch_reset"),
+}
+
+
+def test_every_study_file_is_listed():
+    assert {path.stem for path in (shipped_configs() / "studies").iterdir()} == set(STUDIES)
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_dry_run_and_published_values(name, tmp_path, capsys, monkeypatch):
+    plans = []
+    monkeypatch.setattr("orthores.cli.sweep.refuse_changed_runs", plans.append)
+    monkeypatch.chdir(tmp_path)
+    assert main(["sweep", f"configs/studies/{name}.yaml", "--dry_run"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    commands = [shlex.split(line) for line in lines if line.startswith("orthores fit")]
+    count, source = STUDIES[name]
+    assert len({command[-1] for command in commands}) == count
+    assert not list(tmp_path.iterdir()) and not plans[0].warnings
+
+    sizes = {"tiny_imagenet": 64, "imagenet": 224}
+    found = []
+    for run in (run for run in plans[0].runs if run.seed == 0):
+        settings = run.settings | {"data.image_size": sizes.get(run.settings["data.name"], 32)}
+        if value := published_score(settings, rate_varies=name == "learning_rate"):
+            found.append((settings["model.arch"], settings["data.name"], value.table, value.mean))
+    rows = [
+        (row["model"], row["dataset"], int(row["table"]), float(row["top1_mean"]))
+        for row in _rows()
+        if row["study"] == source
+    ]
+    if source == name:
+        assert sorted(row for row in found if row[2] == rows[0][2]) == sorted(rows)
+    else:
+        assert set(found) <= set(rows) and bool(found) == bool(rows)

@@ -1,0 +1,169 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from filelock import FileLock
+
+from orthores import load_runs
+from orthores.cli import main
+from tests.studies.tiny import TINY, fit_in_this_process
+
+STUDY = """
+base: configs/quickstart.yaml
+settings: {model.depth: 1, schedule.warmup_epochs: 0}
+arms:
+  linear: {model.policy: Linear}
+  orthogonal: {model.policy: Orthogonal}
+"""
+
+
+@pytest.fixture
+def study(tmp_path):
+    (tmp_path / "study.yaml").write_text(STUDY)
+    return tmp_path / "study.yaml"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "my sweep"
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The names of the runs that sweeps start. They train in this process, and get no report."""
+    names = []
+
+    def launch(runs, **_):
+        names.extend(run.name for run in runs)
+        return fit_in_this_process(runs)
+
+    monkeypatch.setattr("orthores.cli.sweep.run_locally", launch)
+    monkeypatch.setattr("orthores.cli.sweep.report_on", lambda folder: None)
+    return names
+
+
+@pytest.fixture
+def sweep(study, out):
+    return lambda *flags: main(["sweep", *TINY, str(study), "--out", str(out), *flags])
+
+
+def result(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+def test_done_runs_are_skipped_and_changed_ones_refused(sweep, launched, study, out, capsys):
+    assert sweep("--only", "lin*") == 0
+    assert sweep("--only", "orthogonal") == 0
+    assert list(load_runs(out).results["status"]) == ["done", "done"]
+    assert sweep("--stream.num_images", "8") == 0  # changes no result
+    assert launched == ["linear/seed_0", "orthogonal/seed_0"]
+
+    before = (out / "sweep.json").read_bytes()
+    for flags in ["--dry_run"], []:
+        assert sweep("--optimizer.lr", "0.5", *flags) == 2
+        assert "optimizer.lr: 0.001 -> 0.5" in capsys.readouterr().err
+    assert (out / "sweep.json").read_bytes() == before and len(launched) == 2
+
+    study.write_text(STUDY.replace("  orthogonal: {model.policy: Orthogonal}", ""))
+    assert sweep() == 0
+    with pytest.warns(UserWarning, match="orthogonal/seed_0 is not part of the study"):
+        assert list(load_runs(out).results["arm"]) == ["linear"]
+
+
+def test_runs_come_seed_by_seed(sweep, capsys):
+    assert sweep("--seeds", "5", "2", "--dry_run") == 0
+    names = [line for line in capsys.readouterr().out.splitlines() if line.startswith("#")]
+    assert names == [f"# {a}/seed_{s}: new" for s in (5, 2) for a in ("linear", "orthogonal")]
+
+
+@pytest.mark.parametrize(
+    ("extra", "flags", "message"),
+    [
+        ("  last: {model.policy: Ortogonal}", [], "last: model.policy: unknown policy"),
+        ("  again: {model.policy: Linear}", [], "linear and again come to the same settings"),
+        ("", ["--model.policy", "Linear"], "come to the same settings"),
+        ("grid: {optimizer.lr: [0.1, 0.2]}", ["--optimizer.lr=1"], "overrule the grid value"),
+        ("", ["--seed_everything", "1"], "--seeds"),
+        ("", ["--only", "other"], "matches none of linear, orthogonal"),
+        ("", ["--jobs", "0"], "1 or more"),
+        ("", ["--dry"], "not an option of sweep"),
+        ("", ["--slurm", "gpu"], "KEY=VALUE"),
+        ("", ["--slurm", "nodes=2"], "one node"),
+    ],
+)
+def test_nothing_starts_unless_all_is_well(
+    sweep, launched, study, out, capsys, extra, flags, message
+):
+    study.write_text(STUDY + extra)
+    assert sweep(*flags) == 2
+    assert message in capsys.readouterr().err
+    assert not launched and not out.exists()
+
+
+def test_overruling_a_named_value_is_announced(sweep, study, capsys):
+    study.write_text(STUDY + "grid: {size: {small: {model.width: 6}, large: {model.width: 9}}}")
+    assert sweep("--dry_run") == 0
+    warnings = capsys.readouterr().err
+    assert "--model.width overrules what the study sets for small, large" in warnings
+    assert "large/linear has the same settings as small/linear" in warnings
+
+
+def test_one_sweep_at_a_time(sweep, launched, out, capsys):
+    out.mkdir()
+    with FileLock(out / ".sweep.lock"):
+        assert sweep() == 2
+    assert "another sweep" in capsys.readouterr().err and not launched
+
+
+def test_a_diverged_run_is_listed_and_not_repeated(sweep, launched, study, capsys):
+    study.write_text(STUDY + "  wild: {optimizer.lr: 1e30}")
+    for _ in range(2):
+        assert sweep("--only", "wild") == 1
+        assert "wild/seed_0: diverged" in capsys.readouterr().err
+    assert launched == ["wild/seed_0"]
+
+
+def test_a_config_edited_during_the_sweep_is_noticed(
+    sweep, launched, study, out, monkeypatch, capsys
+):
+    base = study.with_name("base.yaml")
+    base.write_text("optimizer.lr: 0.1")
+    study.write_text(STUDY.replace("configs/quickstart.yaml", "base.yaml"))
+
+    def launch(runs, **_):
+        base.write_text("optimizer.lr: 0.2")
+        return fit_in_this_process(runs)
+
+    monkeypatch.setattr("orthores.cli.sweep.run_locally", launch)
+    assert sweep("--only", "linear") == 1
+    assert "changed during the sweep" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="not the run the study asks for: optimizer.lr"):
+        assert list(load_runs(out).results["status"]) == ["mismatched"]
+
+
+def test_a_signal_saves_and_the_same_command_continues(study, out, capsys):
+    longer = [*TINY, "--trainer.max_epochs", "12", "--trainer.limit_train_batches", "20"]
+    args = ["sweep", str(study), "--out", str(out), "--only", "linear", *longer]
+    run = out / "linear" / "seed_0"
+    with subprocess.Popen([sys.executable, "-m", "orthores", *args]) as process:
+        while not (run / "checkpoints" / "last.ckpt").exists():
+            assert process.poll() is None
+            time.sleep(0.02)
+        os.kill(process.pid, signal.SIGTERM)
+    assert process.returncode == 128 + signal.SIGTERM
+    stopped = result(run)
+    assert stopped["status"] == "interrupted" and 0 < stopped["steps"] < 240
+
+    assert main(args) == 0
+    printed = capsys.readouterr().out
+    assert f"start linear/seed_0, from step {stopped['steps']}" in printed
+    assert printed.splitlines()[-2:] == [
+        f"Report:      {out / 'report' / 'index.html'}",
+        f"TensorBoard: tensorboard --logdir '{out}'",
+    ]
+    assert (result(run)["status"], result(run)["steps"]) == ("done", 240)
+    assert (out / "report" / "figure3.png").stat().st_size > 0
