@@ -52,7 +52,8 @@ def build(architecture: dict[str, Any]) -> nn.Module:
 def _build_own(architecture: dict[str, Any]) -> nn.Module:
     from orthores.models import create_model
 
-    return create_model(**architecture | {"policy": Linear(), "pretrained": False})
+    arguments: dict[str, Any] = architecture | {"policy": Linear(), "pretrained": False}
+    return create_model(**arguments)
 
 
 def _describe_timm(model: Any, example: Tensor) -> Iterator[dict[str, Any]]:

@@ -82,8 +82,9 @@ def _add_sites(model: nn.Module, example: Any, undo: ExitStack) -> None:
 
 def _install(plan: BlockPlan, undo: ExitStack) -> None:
     block = plan.block
-    undo.callback(setattr, block, "__class__", type(block))
-    block.__class__ = class_with_sites(type(block), plan.edits)
+    stock_class: Any = type(block)
+    undo.callback(setattr, block, "__class__", stock_class)
+    block.__class__ = class_with_sites(stock_class, plan.edits)
     for attribute, (info, _) in plan.sites.items():
         block.add_module(attribute, ResidualSite(info).train(block.training))
         undo.callback(delattr, block, attribute)

@@ -56,7 +56,7 @@ def plan_sites(model: nn.Module, trace: Trace) -> list[BlockPlan]:
         calls = {join.location: (name, join.stream_first) for name, (_, join) in sites.items()}
         edits = tuple(
             Edit(position, *calls.get(location, ()))
-            for position, location in enumerate(additions(type(block)))
+            for position, location in enumerate(additions(block))
             if location in residual or location not in trace.sums
         )
         plans.append(BlockPlan(block, edits, sites))
@@ -66,13 +66,14 @@ def plan_sites(model: nn.Module, trace: Trace) -> list[BlockPlan]:
 def _is_residual(join: Join) -> bool:
     if not join.modules or any(isinstance(module, ResidualSite) for module in join.modules):
         return False
-    if layout := layout_of(join.modules[0]):
-        # A known block's branch may have no weights, like a pooling token mixer.
-        return bool(layout.kinds) and (join.skips_layers or join.has_identity_path)
-    if any(_is_block(module) for module in join.modules):
-        # Within a branch, layers side by side (such as LoRA's) are not a shortcut.
+    layout = layout_of(join.modules[0])
+    if layout and not layout.kinds:
+        return False
+    if not layout and any(_is_block(module) for module in join.modules):
+        # Within a branch, neither LoRA's layers side by side nor a norm's `x + g(x)` is a block.
         return join.skips_layers and join.stream_layers == 0
-    return join.skips_layers
+    # A branch may have no weights, like a pooling token mixer.
+    return join.skips_layers or join.has_identity_path
 
 
 def _is_block(module: nn.Module) -> bool:
@@ -86,7 +87,7 @@ def _fault(module: nn.Module, found: dict[nn.Module, list[Join]], trace: Trace) 
     if layout is None:
         if joins:
             return _UNKNOWN
-        return _NOT_RUN if _writes_a_sum(module) and trace.skipped(module) else None
+        return _NOT_RUN if _may_be_a_block(module) and trace.skipped(module) else None
     if not layout.kinds:
         return None
     if trace.skipped(module):
@@ -98,7 +99,7 @@ def _fault(module: nn.Module, found: dict[nn.Module, list[Join]], trace: Trace) 
         return "runs a residual addition more than once, but a site must fire once in a pass"
     if len(joins) != len(layout.kinds):
         return f"has {len(joins)} residual additions, but is registered as {list(layout.kinds)}"
-    if not locations <= set(additions(type(module))):
+    if not locations <= set(additions(module)):
         return "must write its residual additions as + or += in its forward method itself"
     if not all(0 < abs(layout.feature_dim) < len(join.shape) for join in joins):
         return f"has a stream of shape {tuple(joins[0].shape)}, so no axis {layout.feature_dim}"
@@ -108,9 +109,10 @@ def _fault(module: nn.Module, found: dict[nn.Module, list[Join]], trace: Trace) 
     return None
 
 
-def _writes_a_sum(module: nn.Module) -> bool:
+def _may_be_a_block(module: nn.Module) -> bool:
+    """Whether it is made of other modules and has a `+` in its forward."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    if code is None or code.co_filename.startswith(nn.modules.__path__[0]):
+    if code is None or not list(module.children()):
         return False
     return any(step.argrepr in ("+", "+=") for step in dis.get_instructions(code))
 

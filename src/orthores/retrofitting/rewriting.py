@@ -28,14 +28,18 @@ _serial_numbers = itertools.count(1)
 class Edit(NamedTuple):
     """What becomes of one addition: a call of the site in this attribute, or else a guard."""
 
-    position: int  # among `additions(cls)`
+    position: int  # among `additions(block)`
     attribute: str | None = None
     stream_first: bool = True
 
 
+def additions(block: nn.Module) -> list[Location]:
+    """Every `+` and `+=` in the block's `forward`."""
+    return _additions(block.__class__)  # type: ignore[arg-type]
+
+
 @functools.cache
-def additions(cls: type[nn.Module]) -> list[Location]:
-    """Every `+` and `+=` in the class's `forward`."""
+def _additions(cls: type[nn.Module]) -> list[Location]:
     code = inspect.unwrap(cls.forward).__code__
     return [
         Location(code, (node.lineno, node.end_lineno, node.col_offset, node.end_col_offset))
@@ -59,7 +63,7 @@ def class_with_sites(cls: type[nn.Module], edits: tuple[Edit, ...]) -> type[nn.M
     return type(cls.__name__, (cls,), members)
 
 
-def _blank_block(cls: type[nn.Module], edits: tuple[Edit, ...]) -> nn.Module:
+def _blank_block(cls: Any, edits: tuple[Edit, ...]) -> nn.Module:
     return object.__new__(class_with_sites(cls, edits))
 
 
@@ -84,7 +88,7 @@ def _parse(cls: type[nn.Module]) -> tuple[ast.stmt, ast.FunctionDef]:
     for statement in statements:
         for node in ast.walk(statement):
             if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-                first_line = min(part.lineno for part in (node, *node.decorator_list))
+                first_line = (node.decorator_list[0] if node.decorator_list else node).lineno
                 if first_line == code.co_firstlineno:
                     return statement, node
     raise InputError(

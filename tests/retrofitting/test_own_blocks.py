@@ -1,0 +1,233 @@
+"""Blocks that users register, and models that must be refused whole."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from torch import nn
+
+import orthores
+from orthores.policies import Linear, Negative, Orthogonal, PerLayer
+from orthores.retrofitting import installing, register_block, registry, rewriting
+from tests.retrofitting.families import build
+
+TOKENS = torch.randn(2, 3, 4, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(autouse=True)
+def _own_registry(monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
+
+
+class Layered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+
+class Plain(Layered):
+    def forward(self, x):
+        return x + self.layer(x)
+
+
+class Scaled(Layered):
+    def forward(self, x):
+        return torch.add(x, self.layer(x), alpha=0.5)
+
+
+def assert_refused(model, inputs, message, policy=Orthogonal()):
+    def snapshot():
+        return [(name, type(m), set(vars(m))) for name, m in model.named_modules()]
+
+    before = snapshot()
+    with pytest.raises(orthores.InputError, match=message):
+        orthores.retrofit(model, policy, inputs)
+    assert snapshot() == before
+
+
+def test_the_documented_registration(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "retrofit.md").read_text()
+    (code,) = (c for c in re.findall(r"```python\n(.*?)```", page, re.S) if "register_block(" in c)
+    (tmp_path / "example.py").write_text(code)
+    model = runpy.run_path(str(tmp_path / "example.py"))["model"]
+
+    assert list(orthores.site_rules(model)) == [f"blocks.{i}.mlp" for i in range(3)]
+    x = torch.randn(5, 64)
+    assert torch.cosine_similarity(x, model[0](x) - x).abs().max() < 1e-5
+
+
+def test_closures_decorators_super_defaults_and_repeated_kinds():
+    factor = 3
+
+    class Fancy(Layered):
+        def __init__(self):
+            super().__init__()
+            self.other = nn.Linear(4, 4)
+
+        @torch.no_grad()
+        def forward(self, x, shift=1, *, scale=2):
+            assert super().extra_repr() == ""
+            x = x + x.mean(1, keepdim=True).expand_as(x)
+            y = self.layer(x) * (scale + factor) + shift
+            y += x
+            return self.other(y) + y
+
+    register_block(Fancy, kinds=["attn", "attn", "mlp"])
+    block = orthores.retrofit(Fancy(), Negative(), TOKENS)
+
+    x = TOKENS - TOKENS.mean(1, keepdim=True)
+    x = x - (5 * block.layer(x) + 1)
+    torch.testing.assert_close(block(TOKENS), x - block.other(x))
+    assert not block(TOKENS).requires_grad
+    assert list(orthores.site_rules(block)) == ["blocks.0.attn", "blocks.0.attn2", "blocks.0.mlp"]
+
+
+def test_a_block_may_drop_its_shortcut():
+    class Optional(Layered):
+        skip = True
+
+        def forward(self, x):
+            return x + self.layer(x) if self.skip else self.layer(x)
+
+    register_block(Optional, kinds=["mlp"])
+    model = nn.Sequential(Optional(), Optional())
+    model[0].skip = False
+    assert list(orthores.site_rules(orthores.retrofit(model, Linear(), TOKENS))) == ["blocks.0.mlp"]
+
+
+def test_an_unknown_block_is_named_even_if_its_branch_is_zero():
+    register_block(Plain, kinds=["mlp"])
+    model = nn.Sequential(Plain(), Scaled())
+    nn.init.zeros_(model[1].layer.weight), nn.init.zeros_(model[1].layer.bias)
+    assert_refused(model, TOKENS, r"Scaled \(at 1\) adds a residual branch")
+
+    register_block(Scaled, kinds=["mlp"])
+    assert_refused(model, TOKENS, r"Scaled \(at 1\) must write .* as \+ or \+=")
+
+    register_block(Scaled, kinds=[])
+    assert len(orthores.find_sites(orthores.retrofit(model, Linear(), TOKENS))) == 1
+
+
+def test_an_unknown_block_without_weights_is_named():
+    class Pooling(nn.Module):
+        def forward(self, x):
+            return x + nn.functional.avg_pool1d(x, 3, 1, 1)
+
+    register_block(Plain, kinds=["mlp"])
+    assert_refused(nn.Sequential(Plain(), Pooling()), TOKENS, r"Pooling \(at 1\)")
+
+
+def test_an_unknown_block_within_a_known_one_is_refused_but_an_adapter_is_not():
+    class Adapted(Layered):
+        def __init__(self):
+            super().__init__()
+            self.low_rank = nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 4))
+
+        def forward(self, x):
+            return self.layer(x) + self.low_rank(x)
+
+    register_block(Plain, kinds=["mlp"])
+    block = Plain()
+    block.layer = Scaled()
+    assert_refused(block, TOKENS, r"Scaled \(at layer\)")
+    block.layer = Adapted()
+    assert len(orthores.find_sites(orthores.retrofit(block, Linear(), TOKENS))) == 1
+
+
+def test_unknown_members_of_a_known_model_class_are_named():
+    model = timm.create_model("skresnet18", layers=(1, 1, 1, 1), channels=(16, 16, 16, 16))
+    assert_refused(model, torch.randn(2, 3, 32, 32), r"SelectiveKernelBasic \(at layer1.0, ")
+
+
+def test_a_subclass_is_known_only_while_it_keeps_the_forward():
+    class Same(Plain):
+        pass
+
+    class Other(Plain):
+        def forward(self, x):
+            return x + 2 * self.layer(x)
+
+    register_block(Plain, kinds=["mlp"])
+    assert orthores.find_sites(orthores.retrofit(Same(), Linear(), TOKENS))
+    assert_refused(Other(), TOKENS, "Other .* is not a known block")
+
+
+@pytest.mark.parametrize("unused", [Plain, type("Unknown", (Layered,), {"forward": Plain.forward})])
+def test_a_block_that_the_example_misses_is_refused(unused):
+    register_block(Plain, kinds=["mlp"])
+    model = Plain()
+    model.auxiliary = unused()
+    assert_refused(model, TOKENS, r"\(at auxiliary\) does not run on the example")
+
+
+def test_other_refusals_leave_the_model_untouched():
+    register_block(Plain, kinds=["mlp"])
+    block = Plain()
+    assert_refused(nn.Linear(4, 4), TOKENS, "passes through no residual block")
+    assert_refused(block, torch.zeros(2, 5), "fails on the example input")
+    assert_refused(block, TOKENS * torch.nan, "NaN")
+    assert_refused(nn.Sequential(block, block), TOKENS, "more than once")
+    assert_refused(block, TOKENS, "block 7 is out of range", PerLayer(blocks=[7]))
+    block.forward = block.forward  # as libraries do that wrap it
+    assert_refused(block, TOKENS, "blocks.0.mlp 0 times")
+    partly = nn.Sequential(orthores.retrofit(Plain(), Linear(), TOKENS), Plain())
+    assert_refused(partly, TOKENS, "has sites already, but none in Plain")
+    register_block(Plain, kinds=["mlp"], feature_dim=3)
+    assert_refused(Plain(), TOKENS, "no axis 3")
+
+
+def test_an_output_that_changes_is_refused():
+    class Drifting(Plain):
+        calls = 0
+
+        def forward(self, x):
+            type(self).calls += 1
+            return x + self.layer(x) * self.calls
+
+    register_block(Drifting, kinds=["mlp"])
+    assert_refused(Drifting(), TOKENS, "is not the stock model's")
+
+
+def test_miswired_sites_are_caught_although_the_output_is_equal(monkeypatch):
+    def swapped(cls, edits):
+        edits = tuple(edit._replace(stream_first=not edit.stream_first) for edit in edits)
+        return rewriting.class_with_sites(cls, edits)
+
+    monkeypatch.setattr(installing, "class_with_sites", swapped)
+    assert_refused(*build("resnet", awake=False), "does not get the stock block's stream")
+
+
+def test_a_fused_path_around_the_sites_is_refused():
+    register_block(nn.TransformerEncoderLayer, kinds=["attn", "mlp"])
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    assert_refused(layer, TOKENS, "blocks.0.attn 0 times")
+
+
+def test_a_class_without_source_is_refused():
+    scope = {"Layered": Layered}
+    exec("class Typed(Layered):\n def forward(self, x): return x + self.layer(x)", scope)
+    register_block(scope["Typed"], kinds=["mlp"])
+    assert_refused(scope["Typed"](), TOKENS, "source of Typed.forward is missing")
+
+
+def test_causal_blocks_refuse_the_global_scope():
+    leaking = Orthogonal(scope="global")
+    model, images = build("vit")
+    assert_refused(model, {"x": images, "is_causal": True}, "leak future tokens", leaking)
+    register_block(Plain, kinds=["mlp"], causal=True)
+    assert_refused(Plain(), TOKENS, "leak future tokens", leaking)
+
+
+@pytest.mark.parametrize("options", [{"kinds": "mlp"}, {"kinds": ["ffn"]}, {"feature_dim": 0}])
+def test_bad_registrations(options):
+    with pytest.raises(orthores.InputError, match=next(iter(options))):
+        register_block(Plain, **{"kinds": ["mlp"]} | options)
+
+
+def test_our_own_models_take_a_new_policy():
+    net = orthores.create_model("vit_nano", num_classes=2, image_size=8, depth=2)
+    orthores.retrofit(net, Linear(), torch.randn(1, 3, 8, 8))
+    assert set(orthores.site_rules(net).values()) == {"Linear()"}
