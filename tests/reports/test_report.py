@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import re
 import subprocess
 import sys
@@ -130,12 +131,13 @@ def test_version_1_sample_loads():
     )
 
 
-def test_the_command_needs_no_torch(tmp_path):
+def test_the_command_needs_neither_torch_nor_a_unicode_terminal(tmp_path):
     code = (
         "import sys; from orthores.cli import main; status = main(sys.argv[1:]); "
         "sys.exit(status or 'torch' in sys.modules)"
     )
     command = [sys.executable, "-c", code, "report", str(SAMPLE), "--out", str(tmp_path)]
-    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    env = os.environ | {"PYTHONIOENCODING": "ascii"}
+    printed = subprocess.run(command, check=True, capture_output=True, text=True, env=env).stdout
     assert re.search(r"orthogonal +0 .*seed 0 missing", printed)
     assert (tmp_path / "representation.tex").exists()

@@ -29,6 +29,10 @@ def leave(status, code):
 
 if arm == "crash":
     sys.exit("no luck")
+if arm == "stuck":
+    signal.signal(signal.SIGTERM, lambda *_: os.kill(os.getppid(), signal.SIGINT))
+    (folder / "ready").write_text("\\n")
+    time.sleep(60)
 if arm == "slow" and not (folder / "result.json").exists():
     signal.signal(signal.SIGTERM, lambda *_: leave("interrupted", 143))
     (folder / "ready").write_text(f"{os.getppid()} {os.getpid()}\\n")
@@ -103,6 +107,17 @@ def test_ctrl_c_saves_the_running_and_starts_no_more(plan):
     finally:
         signal.signal(signal.SIGINT, handler)
     assert (slow.result()["status"], waiting.result()["status"]) == ("interrupted", "new")
+
+
+def test_a_second_ctrl_c_kills(plan, capsys):
+    (stuck,) = plan("stuck").runs  # answers the request to stop with another Ctrl-C
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        when_ready(stuck, lambda: os.kill(os.getpid(), signal.SIGINT))
+        local.run_locally([stuck], jobs=1, gpus=[])
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert "killed by SIGKILL" in capsys.readouterr().out
 
 
 def test_a_job_out_of_time_saves_and_is_requeued(plan):

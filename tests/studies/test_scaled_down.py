@@ -56,7 +56,7 @@ def test_probability(sweep, tmp_path):
 
 
 def test_epsilon(sweep, tmp_path):
-    figures, tables = sweep("epsilon", VIT, "eps=1e-06", "eps=0.001")
+    figures, _ = sweep("epsilon", VIT, "eps=1e-06", "eps=0.001")
     dots = figures["epsilon"].axes[1].lines[0]
     assert list(dots.get_xdata()) == [1e-6, 1e-3]
     assert list(dots.get_ydata()) == list(load_runs(tmp_path).results["val_loss_best"])

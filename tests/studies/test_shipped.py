@@ -1,4 +1,6 @@
+import re
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -57,3 +59,15 @@ def test_dry_run_and_published_values(name, tmp_path, capsys, monkeypatch):
         assert sorted(row for row in found if row[2] == rows[0][2]) == sorted(rows)
     else:
         assert set(found) <= set(rows) and bool(found) == bool(rows)
+
+
+def test_the_manuals_study_and_commands_dry_run(tmp_path, capsys, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs" / "studies.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    Path("mine.yaml").write_text(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])
+    commands = re.findall(r"^python train.py (sweep .*)", manual.replace("\\\n", ""), re.MULTILINE)
+    counts = []
+    for command in "sweep mine.yaml", *commands:
+        assert main([*shlex.split(command), "--dry_run"]) == 0
+        counts.append(capsys.readouterr().out.count("\northores fit "))
+    assert counts == [18, 4, 8, 10]

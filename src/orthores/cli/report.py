@@ -1,6 +1,7 @@
 """`report DIR`: the page, figures and tables for a folder of runs."""
 
 import argparse
+import io
 import shlex
 import sys
 from pathlib import Path
@@ -17,8 +18,15 @@ def main(argv: list[str]) -> int:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a sweep, runs or one run")
     parser.add_argument("--out", type=Path, help="where to write (default: DIR/report)")
     options = parser.parse_args(argv)
+    tolerate_any_text()
     report_on(options.folder.expanduser(), options.out)
     return 0
+
+
+def tolerate_any_text() -> None:
+    """Tables hold ± and users' names, which a narrow locale could not print."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors != "backslashreplace":
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def report_on(folder: Path, out: Path | None = None) -> None:

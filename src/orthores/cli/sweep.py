@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from orthores.cli.experiment import check_fit
-from orthores.cli.report import report_on
+from orthores.cli.report import report_on, tolerate_any_text
 from orthores.errors import InputError
 from orthores.studies import slurm
 from orthores.studies.local import run_locally, visible_gpus
@@ -24,6 +24,7 @@ _OWN_FLAGS = ("out", "jobs", "only", "seeds", "dry_run", "dry-run", "slurm", "he
 
 
 def main(argv: list[str]) -> int:
+    tolerate_any_text()
     own, overrides = _split_overrides(argv)
     options = _parser().parse_args(own)
     study = read_study(options.study)
@@ -51,7 +52,7 @@ def main(argv: list[str]) -> int:
         print(f"warning: {warning}", file=sys.stderr)
     pending = [run for run in plan.runs if run.result()["status"] not in FINISHED]
     finished = len(plan.runs) - len(pending)
-    print(f"{study.title}: {len(plan.runs)} runs, {finished} finished, in {out}", flush=True)
+    print(f"{study.title}: {finished} of {len(plan.runs)} runs finished, in {out}", flush=True)
     if options.dry_run:
         _print_commands(plan)
         return 0

@@ -82,6 +82,6 @@ def _draw_path(axes: Axes, stream: ArmStream, parameter: str, sites: dict) -> No
         if left - 0.2 < x < right + 0.2 and low - 0.2 < y < high + 0.2:
             axes.plot(x, y, marker, color=colour, markersize=6, label=f"{label} rule")
     if axes.get_legend_handles_labels()[0]:
-        axes.legend(fontsize=8, handletextpad=0.1)
+        axes.legend(fontsize=8, handletextpad=0.1, frameon=True)
     axes.xaxis.set_major_locator(MaxNLocator(4))
     axes.set(xlabel=r"$\rho\,\sin\theta$ (parallel)", ylabel=r"$\rho\,\cos\theta$ (orthogonal)")

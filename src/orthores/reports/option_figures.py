@@ -29,7 +29,7 @@ def option_plots(suffix: str, group: Group) -> Iterator[Plot | Table]:
 
 def _arms_along(group: Group, policy: str, key: str) -> dict[float, Arm]:
     """The most arms with results that differ in `key` alone, if there are two or more."""
-    arms = [arm for arm in group.arms if arm.policy == policy and arm.done]
+    arms = [arm for arm in group.arms if arm.policy == policy and arm.done and key in arm.settings]
     lines = [
         {
             other.settings[key]: other
@@ -103,7 +103,7 @@ def _draw(axes: Axes, arms: dict[float, Arm], metric: str) -> tuple[list[float],
     axes.errorbar(
         list(samples),
         [np.mean(values) for values in samples.values()],
-        [np.std(values, ddof=1) if len(values) > 1 else np.nan for values in samples.values()],
+        np.array([np.std(v, ddof=1) if len(v) > 1 else np.nan for v in samples.values()]),
         color=style.BLUE,
         marker="o",
         markersize=4,

@@ -69,14 +69,14 @@ _RESNET = {
     "trainer.gradient_clip_val": 1.0,
 }
 _CIFAR = {"data.image_size": 32, "data.augment.crop": "pad", "data.augment.crop_scale": [0.08, 1]}
-_DATA = {
+_DATA: dict[str, dict[str, Any]] = {
     "cifar10": _CIFAR,
     "cifar100": _CIFAR,
     "tiny_imagenet": _CIFAR | {"data.image_size": 64, "data.augment.crop": "resized"},
     "imagenet": _CIFAR | {"data.image_size": 224, "data.augment.crop": "resized"},
 }
 _SLOWER = {"optimizer.lr": 5e-4, "schedule.final_lr": 5e-5}
-_VIT_ON = {
+_VIT_ON: dict[str, dict[str, Any]] = {
     "tiny_imagenet": _SLOWER | {"data.augment.crop_scale": [0.8, 1]},
     "imagenet": _SLOWER | {"data.batch_size": 4096, "data.augment.randaugment_magnitude": 9},
 }
@@ -141,11 +141,12 @@ def _departures(study: str, variant: str) -> dict[str, Any]:
     value = variant.partition("=")[2]
     if study == "learning_rate":
         return {"optimizer.lr": float(value)}
-    return {
+    departures: dict[str, dict[str, Any]] = {
         "final_norm": {"model.final_norm": True},
         "initialisation": {"model.init": value, "schedule.decay": 0.1},
         "switch_reset": {"trainer.max_epochs": 600},
-    }.get(study, {})
+    }
+    return departures.get(study, {})
 
 
 def _policy_kind(study: str) -> str:

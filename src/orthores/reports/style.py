@@ -68,7 +68,7 @@ def arm_colours(group: Group) -> dict[str, Any]:
     reserved, others = {"Linear": RED, "Orthogonal": BLUE}, iter(_OTHER_COLOURS)
     colours = {}
     for arm in sorted(group.arms, key=lambda a: a.settings.get("model.policy.scope") == "global"):
-        colours[arm.name] = reserved.pop(arm.policy, None) or next(others)
+        colours[arm.name] = reserved.pop(arm.policy, "") or next(others)
     return colours
 
 

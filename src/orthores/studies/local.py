@@ -6,7 +6,7 @@ import subprocess
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from orthores.studies.plan import Run
@@ -91,15 +91,14 @@ def _stop(active: list[_Job], progress: Progress, caught: list[int]) -> None:
     while active:
         if signal.SIGINT in caught[1:]:
             for job in active:
-                with suppress(ProcessLookupError):
-                    os.killpg(job.process.pid, signal.SIGKILL)
+                job.process.kill()
         _collect(active, progress)
 
 
 @contextmanager
 def _caught_signals() -> Iterator[list[int]]:
     caught: list[int] = []
-    stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+    stops = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
     previous = {
         number: signal.signal(number, lambda received, _: caught.append(received))
         for number in stops

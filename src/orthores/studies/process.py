@@ -33,6 +33,5 @@ def start(command: list[str], log: Path, env: Mapping[str, str]) -> subprocess.P
 
 def describe_exit(code: int) -> str:
     if code < 0:
-        hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
-        return f"killed by {signal.Signals(-code).name}{hint}"
+        return f"killed by {signal.Signals(-code).name}"
     return f"exit status {code}"

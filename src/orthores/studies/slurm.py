@@ -89,7 +89,7 @@ def create_executor(out: Path, resources: dict[str, Any], *, cluster: str = "slu
     try:
         executor.update_parameters(**resources)
     except (ValueError, NameError, AssertionError) as error:
-        raise InputError(f"--slurm: {error}") from error
+        raise InputError(f"--slurm: {str(error).splitlines()[0]}") from error
     return executor
 
 
