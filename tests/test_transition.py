@@ -38,8 +38,14 @@ def test_noisy_peak(seed):
 
 def test_plateau_gives_the_knee_and_no_fall():
     found = find_transition(STEPS, 200 - 100 * np.exp(-STEPS / 300))
-    assert found.step == pytest.approx(300 * np.log(20), abs=30)
+    assert found.step == pytest.approx(300 * np.log(10), abs=30)
     assert found.fall == 0
+
+
+def test_a_slight_fall_after_a_knee_is_still_measured():
+    found = find_transition(STEPS, np.interp(STEPS, [0, 1000, 2000, 3000], [100, 200, 200, 198]))
+    assert found.step == pytest.approx(900, abs=25)
+    assert found.fall == pytest.approx(0.01, abs=1e-3)
 
 
 @pytest.mark.parametrize("std", [0, 2])

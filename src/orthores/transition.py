@@ -14,7 +14,7 @@ _MIN_POINTS = 8
 _MIN_RISE = 0.05  # of the highest value
 _MIN_FALL = 0.02  # of the highest value
 _NOISE_MULTIPLE = 5
-_PLATEAU_LEVEL = 0.95  # of the rise
+_PLATEAU_LEVEL = 0.9  # of the rise
 # Any curve flattens as the learning rate reaches zero, so a late plateau says nothing.
 _LATEST_PLATEAU = 0.5
 
@@ -26,7 +26,7 @@ class Transition:
     Attributes:
         step: The step of the peak or, if the curve levels off without one, of the knee.
         value: The smoothed curve at that step.
-        fall: The share of `value` lost by the last step; 0 after a knee.
+        fall: The share of the highest value that is lost by the last step.
     """
 
     step: int
@@ -55,12 +55,13 @@ def find_transition(steps: ArrayLike, values: ArrayLike) -> Transition | None:
     height, rise = smooth[top], climbed[top]
     if height <= 0 or rise <= max(_MIN_RISE * height, noise):
         return None
+    fall = float(1 - smooth[-1] / height)
     if height - smooth[-1] > max(_MIN_FALL * height, noise):
-        return Transition(int(at[top]), float(height), float(1 - smooth[-1] / height))
+        return Transition(int(at[top]), float(height), fall)
     knee = int(np.argmax(climbed >= _PLATEAU_LEVEL * rise))
     if at[knee] - at[0] > _LATEST_PLATEAU * (at[-1] - at[0]):
         return None
-    return Transition(int(at[knee]), float(smooth[knee]), 0.0)
+    return Transition(int(at[knee]), float(smooth[knee]), fall)
 
 
 def _smooth(curve: np.ndarray) -> np.ndarray:

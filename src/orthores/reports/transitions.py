@@ -54,6 +54,7 @@ def transition_table(
         name,
         f"Transition points{group.name and ': '}{group.name}",
         "The step at which the smoothed squared stream norm peaks or levels off, and the share of "
-        "it lost by the end. Mean ± standard deviation over the seeds that have one.",
+        "its highest value lost by the end. Mean ± standard deviation over the seeds that "
+        "have one.",
         rows,
     )
