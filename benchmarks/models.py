@@ -13,8 +13,7 @@ from orthores.policies import Linear, Orthogonal, Policy
 
 
 def ours(arch: str, policy: Policy) -> nn.Module:
-    net = orthores.create_model(arch, num_classes=10, image_size=32, policy=policy)
-    return net.to(memory_format=torch.channels_last) if "resnet" in arch else net  # as `fit` does
+    return orthores.create_model(arch, num_classes=10, image_size=32, policy=policy)
 
 
 def timm_vit_s() -> nn.Module:

@@ -17,4 +17,4 @@ stream:
   every_n_steps: 10
   num_images: 64
 trainer:
-  max_epochs: 10
+  max_epochs: 15

@@ -3,6 +3,7 @@
 import argparse
 from typing import NoReturn
 
+from orthores.config.reading import parse_yaml
 from orthores.errors import InputError
 
 __all__: list[str] = []
@@ -12,5 +13,22 @@ class Arguments(argparse.ArgumentParser):
     def __init__(self, command: str, description: str) -> None:
         super().__init__(prog=f"train.py {command}", description=description, allow_abbrev=False)
 
+    def add_policy_override(self) -> None:
+        self.add_argument(
+            "--policy",
+            type=_policy,
+            help="use this rule in place of the file's: a name, or YAML such as "
+            "'{class_path: Orthogonal, scope: global}'",
+        )
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def _policy(text: str) -> object:
+    from orthores.residual.spec import from_spec
+
+    try:
+        return from_spec(parse_yaml(text, "--policy"))
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error

@@ -63,7 +63,9 @@ def open_checkpoint(command: str, args: list[str]) -> tuple[ConfigCLI, dict[str,
 
 
 def _precision_of(stored: dict[str, Any]) -> Any:
-    return stored.get("config", {}).get("trainer", {}).get("precision", "32-true")
+    """As in training, where that needs no hardware that may be missing here."""
+    precision = stored.get("config", {}).get("trainer", {}).get("precision", "32-true")
+    return "32-true" if precision in (16, "16-mixed") else precision
 
 
 def open_data(cli: ConfigCLI, stored: dict[str, Any], stage: str) -> ImageDataModule:

@@ -175,7 +175,8 @@ def _optimizer_factory(spec: dict[str, Any]) -> optimization.OptimizerFactory:
         trial = instantiate_class([parameter], {**spec, "init_args": arguments})
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{spec['class_path']}: {error}") from error
-    return partial(type(trial), **arguments)
+    cls: Any = type(trial)
+    return partial(cls, **arguments)
 
 
 def _warn_of_cut_schedule(model: ImageClassifier, length: RunLength) -> None:

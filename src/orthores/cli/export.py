@@ -14,10 +14,12 @@ def main(args: list[str]) -> int:
     add("--out", type=Path, required=True, help="the folder to write")
     add("--onnx", action="store_true", help="also write an ONNX model (needs the onnx extra)")
     add("--overwrite", action="store_true", help="replace an export that is already there")
+    parser.add_policy_override()
     options = parser.parse_args(args)
 
     from orthores.exchange import load, save
 
-    save(load(options.ckpt_path), options.out, onnx=options.onnx, overwrite=options.overwrite)
+    model = load(options.ckpt_path, policy=options.policy)
+    save(model, options.out, onnx=options.onnx, overwrite=options.overwrite)
     print(f"Exported to {options.out}")
     return 0

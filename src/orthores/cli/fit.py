@@ -6,15 +6,16 @@ from typing import Any
 
 from orthores.cli.experiment import build_experiment, trainer_objects
 from orthores.cli.parsing import ConfigCLI
-from orthores.cli.stored import asks_for_help, given_checkpoint, stored_assignments
-from orthores.config.layers import COMMAND_LINE, Assignment
+from orthores.cli.stored import asks_for_help, given_checkpoint
+from orthores.config.layers import Assignment, read_arguments
 from orthores.errors import InputError
 from orthores.runs.run import Run
 from orthores.runs.signals import is_child_rank
-from orthores.storage.checkpoint import read_checkpoint
 from orthores.storage.run_folder import RunFolder
 
 __all__: list[str] = []
+
+_USE_INIT_FROM = "to start a new run from its weights, use --init_from"
 
 
 def main(args: list[str]) -> int:
@@ -27,7 +28,7 @@ def main(args: list[str]) -> int:
     if checkpoint not in (None, Path("last")) and checkpoint.resolve() != last.resolve():  # type: ignore[union-attr]
         raise InputError(
             f"--ckpt_path {checkpoint} is not the last checkpoint of the run in "
-            f"{experiment.folder.path}; to start a new run from its weights, use --init_from"
+            f"{experiment.folder.path}; {_USE_INIT_FROM}"
         )
     run = Run(experiment, args, trainer_objects(cli))
     status = run.execute()
@@ -40,8 +41,12 @@ def main(args: list[str]) -> int:
 def _run_of(checkpoint: Path | None) -> list[Assignment]:
     if checkpoint is None or checkpoint == Path("last"):
         return []
-    folder = Assignment("run_dir", str(checkpoint.absolute().parent.parent), COMMAND_LINE)
-    return [*stored_assignments(read_checkpoint(checkpoint), checkpoint), folder]
+    folder = RunFolder(checkpoint.absolute().parent.parent)
+    if not checkpoint.is_file():
+        raise InputError(f"--ckpt_path {checkpoint}: no such file")
+    if checkpoint.parent.name != folder.checkpoints.name or not folder.config.is_file():
+        raise InputError(f"--ckpt_path {checkpoint} is not in a run folder; {_USE_INIT_FROM}")
+    return read_arguments([f"--config={folder.config}", f"--run_dir={folder.path}"])
 
 
 def _summary(result: dict[str, Any], folder: RunFolder) -> str:

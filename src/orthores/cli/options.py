@@ -38,9 +38,9 @@ WITHHELD = {
     "data.seed": "use seed_everything, or data.split_seed for the splits",
 }
 
-_Precision = Literal[
-    "auto", "32-true", "64-true", "bf16-true", "bf16-mixed", "16-mixed", "bf16", 16, 32, 64
-]
+DEFAULT_CLASSES = {"optimizer": "torch.optim.AdamW", "schedule": "WarmupCosine"}
+
+_Precision = Literal["auto", "32-true", "bf16-mixed", "16-mixed", 32, "bf16", 16]
 # Name: type, default and help, where they differ from Lightning's.
 _TRAINER_OPTIONS: dict[str, tuple[Any, Any, str]] = {
     "devices": (
@@ -118,17 +118,15 @@ def add_sections(parser: LightningArgumentParser) -> None:
         skip={"params"},
         instantiate=False,
         fail_untyped=False,
-        default={"class_path": "torch.optim.AdamW"},
-        help="Any torch optimizer, by name or class path. Set its options as --optimizer.lr 1e-3. "
-        "Another class keeps the options that it shares.",
+        help="Any torch optimizer, by name or class path; AdamW by default. Set its options as "
+        "--optimizer.lr 1e-3. Another class keeps those already set that it has too.",
     )
     parser.add_subclass_arguments(
         Schedule,
         "schedule",
         instantiate=False,
-        default={"class_path": "WarmupCosine"},
-        help="WarmupCosine (options warmup_epochs, final_lr), MultiStep (milestones, decay), or "
-        "the class path of your own Schedule.",
+        help="WarmupCosine (the default; options warmup_epochs, final_lr), MultiStep (milestones, "
+        "decay), or the class path of your own Schedule.",
     )
     parser.add_class_arguments(StreamMonitor, "stream", skip={"inputs"}, instantiate=False)
     withheld = {key.removeprefix("trainer.") for key in WITHHELD if key.startswith("trainer.")}

@@ -26,6 +26,8 @@ from orthores.residual.spec import from_spec, to_spec
 
 __all__: list[str] = []
 
+_NULLS = (None, "null", "~")
+
 
 class ConfigCLI(LightningCLI):
     """LightningCLI, stopped after parsing: the model has to wait for the data's class count.
@@ -75,8 +77,10 @@ class ConfigCLI(LightningCLI):
         defaults = parser.get_defaults()
         for assignment in plain:
             _check_assignment(assignment, defaults)
+        for key, default in options.DEFAULT_CLASSES.items():
+            plain = _with_one_class(parser, key, [Assignment(key, default, COMMAND_LINE), *plain])
         self.config = _parse(parser, plain)
-        self.resolved = json.loads(parser.dump(self.config, format="json", skip_none=False))
+        self.resolved = json.loads(parser.dump(self.config, format="json", skip_unset=False))
         try:
             policy = from_spec(fold_policy(self.assignments, "Orthogonal"), "model.policy")
             self.resolved["model"]["policy"] = to_spec(policy)
@@ -119,8 +123,30 @@ def _check_assignment(assignment: Assignment, defaults: Any) -> None:
             raise InputError(f"{_where(assignment)} is a section, and must hold `key: value` lines")
         hints = [f"; did you mean {name}?" for name in difflib.get_close_matches(key, known, 1)]
         raise InputError(f"{_where(assignment)} is not an option{''.join(hints)}")
-    if assignment.value in (None, "null", "~") and defaults.get(key) is not None:
+    required = key in options.DEFAULT_CLASSES or defaults.get(key) is not None
+    if required and assignment.value in _NULLS:
         raise InputError(f"{_where(assignment)} cannot be null")
+
+
+def _with_one_class(
+    parser: LightningArgumentParser, key: str, assignments: list[Assignment]
+) -> list[Assignment]:
+    """Keep the last class named for `key`, and of the options before it those that it has too.
+
+    jsonargparse would also carry over defaults, and so give SGD the weight decay of AdamW.
+    """
+    last = max(index for index, assignment in enumerate(assignments) if assignment.key == key)
+    earlier, chosen, later = assignments[:last], assignments[last], assignments[last + 1 :]
+    defaults = _parse(parser, [chosen])[key].get("init_args") or {}
+    defaults = {f"{key}.{name}": value for name, value in defaults.items()}
+    replaced = [a for a in earlier if a.key.partition(".")[0] == key]
+    carried = [a for a in replaced if a.key in defaults]
+    if any(a.key != key and a not in carried for a in replaced):
+        _parse(parser, _with_one_class(parser, key, replaced))  # a misspelt option is not dropped
+    for assignment in *carried, *later:
+        if assignment.value in _NULLS and defaults.get(assignment.key) is not None:
+            raise InputError(f"{_where(assignment)} cannot be null")
+    return [*(a for a in earlier if a not in replaced), chosen, *carried, *later]
 
 
 def _parse(parser: LightningArgumentParser, assignments: list[Assignment]) -> Any:

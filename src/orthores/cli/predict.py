@@ -28,13 +28,14 @@ def main(args: list[str]) -> int:
     add("--top_k", type=int, default=5, help="classes to print for each image (default: 5)")
     add("--batch_size", type=int, default=64, help="images at a time (default: 64)")
     add("--device", help="such as cpu or cuda:1 (default: cuda if there is one)")
+    parser.add_policy_override()
     options = parser.parse_intermixed_args(args)
     for name in "top_k", "batch_size":
         if getattr(options, name) < 1:
             raise InputError(f"--{name} must be 1 or more, not {getattr(options, name)}")
     device = _device(options.device)
     paths = find_images(options.images) if options.images else None
-    net: Any = load(options.ckpt_path).to(device, torch.float32)
+    net: Any = load(options.ckpt_path, policy=options.policy).to(device, torch.float32)
     if paths is None:
         batches = _test_split(options.ckpt_path, options.batch_size)
     elif preprocessing := getattr(net, "preprocessing", None):

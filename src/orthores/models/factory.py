@@ -52,6 +52,12 @@ def family_of(arch: str) -> Family:
     return "vit" if arch.startswith("vit") else "resnetv2"
 
 
+def heads_of(model: Any) -> list[nn.Module]:
+    """The layers that give the logits. A distilled DeiT has two."""
+    heads = model.get_classifier()
+    return list(heads) if isinstance(heads, tuple) else [heads]
+
+
 def create_model(
     arch: str,
     *,
@@ -80,14 +86,15 @@ def create_model(
         image_size: The side of the square input, in pixels.
         policy: The residual rule.
         patch_size: A ViT's patch side. Null gives 16 above 128 px, else an eighth of the image
-            (at least 2).
+            (at least 4).
         width: Overrides a ViT's width, or the width of a ResNet's first stage.
         depth: Overrides a ViT's block count, or a ResNet's list of blocks per stage.
         heads: Overrides a ViT's number of attention heads.
         stem: A ResNet's first layers: small (3x3) or imagenet (7x7, stride 2, max pooling).
             Null gives imagenet above 128 px.
         final_norm: A LayerNorm before the head. Null gives true for a ViT, false for a ResNet.
-        drop_path: The probability of dropping a branch for a sample, the same in every block.
+        drop_path: The probability of dropping a branch for a sample. It is the same in every
+            block, except in timm's models, where it rises with depth to this value.
         init: For convolutions and linear layers: PyTorch's default, or xavier (uniform), kaiming
             (normal, fan-in) or orthogonal weights with zero biases.
         checkpointing: Recompute each block during backward, to save memory.
@@ -105,7 +112,11 @@ def create_model(
         "pretrained": pretrained or None,
     }
     given = {name: value for name, value in options.items() if value is not None}
-    shape = {"num_classes": num_classes, "image_size": image_size, "drop_path": drop_path}
+    shape: dict[str, Any] = {
+        "num_classes": num_classes,
+        "image_size": image_size,
+        "drop_path": drop_path,
+    }
     _check_options(arch, shape, given)
 
     model: nn.Module
@@ -120,7 +131,7 @@ def create_model(
     else:
         large = image_size > _LARGE_IMAGE
         if family == "vit":
-            given.setdefault("patch_size", 16 if large else max(2, image_size // 8))
+            given.setdefault("patch_size", 16 if large else max(4, image_size // 8))
         else:
             given.setdefault("stem", "imagenet" if large else "small")
         arguments = _SIZES[arch] | shape | given | {"checkpointing": checkpointing}

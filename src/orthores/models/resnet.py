@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from timm.layers import DropPath
@@ -84,6 +84,9 @@ class ResNetV2(nn.Module):
     ) -> None:
         super().__init__()
         self.checkpointing = checkpointing
+        # Channels-last is faster, but on CPUs torch 2.14 corrupts memory in the backward pass of
+        # a strided 1x1 convolution over very few channels.
+        self.channels_last = width >= 16
         kernel, stride = (7, 2) if stem == "imagenet" else (3, 1)
         self.stem = nn.Sequential(
             nn.Conv2d(3, width, kernel, stride=stride, padding=kernel // 2),
@@ -91,7 +94,7 @@ class ResNetV2(nn.Module):
             nn.ReLU(inplace=True),
             nn.MaxPool2d(3, stride=2, padding=1) if stem == "imagenet" else nn.Identity(),
         )
-        self.blocks = nn.ModuleList()
+        self.blocks: Any = nn.ModuleList()
         channels = width
         for stage, count in enumerate(depth):
             for position in range(count):
@@ -105,7 +108,8 @@ class ResNetV2(nn.Module):
         apply_policy(self, policy)
 
     def forward(self, images: Tensor) -> Tensor:
-        x = self.stem(images)
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        x = self.stem(images.contiguous(memory_format=layout))
         recompute = self.checkpointing and torch.is_grad_enabled()
         for block in self.blocks:
             x = block.forward_checkpointed(x) if recompute else block(x)

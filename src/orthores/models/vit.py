@@ -1,6 +1,7 @@
 """The paper's Vision Transformer."""
 
 import math
+from typing import Any
 
 import torch
 from timm.layers import DropPath, Mlp
@@ -101,7 +102,7 @@ class ViT(nn.Module):
         self.patch_embed = nn.Conv2d(3, width, patch_size, stride=patch_size)
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, (image_size // patch_size) ** 2, width))
         self.cls_token = nn.Parameter(torch.zeros(1, 1, width))
-        self.blocks = nn.ModuleList(_Block(i, width, heads, drop_path) for i in range(depth))
+        self.blocks: Any = nn.ModuleList(_Block(i, width, heads, drop_path) for i in range(depth))
         self.norm = nn.LayerNorm(width) if final_norm else nn.Identity()
         self.head = nn.Linear(width, num_classes)
         apply_policy(self, policy)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from orthores.data import ImageDataModule
+from orthores.models.factory import heads_of
 from orthores.residual.probe import side_pass
 from orthores.storage.atomic import atomic_file
 from orthores.storage.run_folder import RunFolder
@@ -28,14 +29,14 @@ def store_features(
     def keep(head: nn.Module, args: tuple[Tensor, ...]) -> None:
         rows.append(args[0].flatten(1).float().cpu().clone())  # a view would keep all the tokens
 
-    limit, dtype = min(limit, MAX_FEATURE_ROWS), next(net.parameters()).dtype
+    limit = min(limit, MAX_FEATURE_ROWS)
     data.trainer = data.plan = None  # the loader then gives the whole split, in order
-    with net.get_classifier().register_forward_pre_hook(keep), side_pass(net.to(device)):
+    with heads_of(net)[0].register_forward_pre_hook(keep), side_pass(net.to(device)):
         for batch in data.val_dataloader():
             images, _ = data.on_after_batch_transfer(
                 data.transfer_batch_to_device(batch, device, 0)
             )
-            net(images.to(dtype))
+            net(images)
             if sum(map(len, rows)) >= limit:
                 break
     with atomic_file(folder.features) as file:
@@ -53,4 +54,4 @@ def find_transitions(folder: RunFolder) -> dict[str, dict[str, Any] | None]:
                 steps.append(int(row["step"]))
                 values.append(float(row["value"]))
     found = {site: find_transition(*curve) for site, curve in curves.items()}
-    return {site: point and asdict(point) for site, point in found.items()}
+    return {site: asdict(point) if point else None for site, point in found.items()}

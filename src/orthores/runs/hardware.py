@@ -19,6 +19,7 @@ from orthores.runs.signals import PARENT_VARIABLE
 
 __all__: list[str] = []
 
+_SHORT_PRECISIONS = {32: "32-true", "bf16": "bf16-mixed", 16: "16-mixed"}
 _STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
 
 
@@ -59,20 +60,16 @@ def resolve_hardware(trainer: dict[str, Any]) -> Hardware:
     can_sync = world_size > 1 and device.type == "cuda"
     if trainer["sync_batchnorm"] and world_size > 1 and not can_sync:
         warnings.warn("BatchNorm is synchronised on GPUs only; here it is per rank", stacklevel=2)
-    precision = trainer["precision"]
+    precision = _SHORT_PRECISIONS.get(trainer["precision"], trainer["precision"])
+    if precision == "16-mixed" and device.type == "cpu":  # Lightning would switch to bf16
+        raise InputError("trainer.precision 16-mixed needs a GPU; use bf16-mixed or 32-true")
     return Hardware(
         device=device,
         world_size=world_size,
-        precision=_best_precision(device) if precision == "auto" else _PRECISIONS[str(precision)],
+        precision=_best_precision(device) if precision == "auto" else precision,
         sync_batchnorm=can_sync and trainer["sync_batchnorm"] is not False,
         trainer_options=options | {"plugins": [environment]},
     )
-
-
-_PRECISIONS = {
-    **{name: name for name in ("32-true", "64-true", "bf16-true", "bf16-mixed", "16-mixed")},
-    **{"32": "32-true", "64": "64-true", "bf16": "bf16-mixed", "16": "16-mixed"},
-}
 
 
 def _launcher() -> tuple[environments.ClusterEnvironment, dict[str, int]]:

@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ProgressBar
 from orthores.errors import InputError
 from orthores.residual.site import site_rules
 from orthores.runs import finishing, resuming
+from orthores.runs.allocator import keep_freed_memory
 from orthores.runs.experiment import Experiment
 from orthores.runs.hardware import build_trainer, child_ranks
 from orthores.runs.keeper import AtomicCheckpointIO, FinishLine, InterruptedRun, RunKeeper
@@ -69,6 +70,8 @@ class Run:
             self._say("This run has already ended.")
             self.result = result
             return _EXIT_STATUS[result["status"]]
+        if not folder.last.exists():
+            self._warm_start()  # before the folder is made, since it may be refused
         with ExitStack() as stack:
             if self.trainer.is_global_zero:
                 stack.enter_context(folder.locked())
@@ -77,26 +80,35 @@ class Run:
             stack.enter_context(child_ranks(self.trainer))
             return self._train(resumed)
 
+    def _warm_start(self) -> None:
+        experiment = self.experiment
+        if experiment.config["init_from"] is None:
+            return
+        path = Path(experiment.config["init_from"]).expanduser()
+        try:
+            source = read_checkpoint(path)
+            report = warm_start(experiment.model, experiment.data, source, path)
+        except InputError as error:
+            raise InputError(f"init_from: {error}") from error
+        self._normalise_as(source)
+        self.keeper.facts["init_from"] = report
+        self._say(f"Loaded {report['loaded']} tensors from {path}.")
+        for name, reason in report["not_loaded"].items():
+            self._say(f"  not loaded: {name} ({reason})")
+
+    def _normalise_as(self, checkpoint: dict[str, Any]) -> None:
+        """Weights expect the channel statistics that they were trained with."""
+        if preprocessing := checkpoint["orthores"]["preprocessing"]:
+            self.experiment.data.use_normalization(preprocessing["mean"], preprocessing["std"])
+
     def _prepare(self) -> bool:
         """Bring the model, the data and the folder to the point where training goes on."""
         experiment, folder, keeper = self.experiment, self.folder, self.keeper
-        source = checkpoint = resuming.resume_point(folder, experiment.settings)
+        checkpoint = resuming.resume_point(folder, experiment.settings)
         if checkpoint:
             keeper.adopt(checkpoint)
+            self._normalise_as(checkpoint)
             self._say(f"Continuing from step {keeper.saved_step} of {experiment.length.steps}.")
-        elif experiment.config["init_from"] is not None:
-            path = Path(experiment.config["init_from"]).expanduser()
-            try:
-                source = read_checkpoint(path)
-                report = warm_start(experiment.model, experiment.data, source, path)
-            except InputError as error:
-                raise InputError(f"init_from: {error}") from error
-            keeper.facts["init_from"] = report
-            self._say(f"Loaded {report['loaded']} tensors from {path}.")
-            for name, reason in report["not_loaded"].items():
-                self._say(f"  not loaded: {name} ({reason})")
-        if source and (preprocessing := source["orthores"]["preprocessing"]):
-            experiment.data.use_normalization(preprocessing["mean"], preprocessing["std"])
         if self.trainer.is_global_zero:
             for place in folder.path, folder.checkpoints:
                 remove_partial_files(place)
@@ -108,6 +120,8 @@ class Run:
 
     def _train(self, resumed: bool) -> int:
         experiment, checkpoint = self.experiment, str(self.folder.last.absolute())
+        if experiment.hardware.device.type == "cpu":
+            keep_freed_memory()
         try:
             self.trainer.fit(
                 experiment.model,
@@ -170,7 +184,7 @@ class Run:
         if options["enable_progress_bar"] is not False and not has_bar:
             callbacks.append(RunProgress(experiment.length, keeper.monitor))
         # `trainer.logger: false` turns TensorBoard off. The tables are part of the run folder.
-        loggers = [BoardLogger(self.folder)] * (objects["logger"] is not False)
+        loggers: list[Any] = [BoardLogger(self.folder)] * (objects["logger"] is not False)
         loggers += [TableLogger(self.folder, keeper.facts["sites"]), *_as_list(objects["logger"])]
         return build_trainer(
             experiment.hardware,

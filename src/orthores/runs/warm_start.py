@@ -5,6 +5,7 @@ from typing import Any
 
 from orthores.data import ImageDataModule
 from orthores.errors import InputError
+from orthores.models.factory import heads_of
 from orthores.residual.site import policy_parameters
 from orthores.residual.spec import to_spec
 from orthores.storage.checkpoint import net_weights
@@ -19,11 +20,8 @@ def warm_start(
     """Load what fits, and return a report of what was not loaded and why."""
     stored, weights, net = checkpoint["orthores"], net_weights(checkpoint), model.net
     own, rules = net.state_dict(), policy_parameters(net)
-    head = {
-        name
-        for name, parameter in net.named_parameters()
-        if any(parameter is p for p in net.get_classifier().parameters())
-    }
+    in_head = {parameter for layer in heads_of(net) for parameter in layer.parameters()}
+    head = {name for name, parameter in net.named_parameters() if parameter in in_head}
     same_policy = stored["policy"] == to_spec(model.policy)
 
     def obstacle(name: str) -> str | None:

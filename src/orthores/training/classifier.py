@@ -43,6 +43,7 @@ class ImageClassifier(LightningModule):
     """
 
     family: ClassVar[str | None] = None
+    net: Any
 
     def __init__(
         self,
@@ -63,7 +64,7 @@ class ImageClassifier(LightningModule):
         if not 0 <= label_smoothing < 1:
             raise InputError(f"label_smoothing must be in [0, 1), not {label_smoothing}")
         self.policy = from_spec(policy)
-        self.net: Any = create_model(arch, policy=self.policy, **architecture)
+        self.net = create_model(arch, policy=self.policy, **architecture)
         self.scores = Scores(architecture["num_classes"])
         self.make_optimizer, self.schedule = optimizer, schedule or WarmupCosine()
         self.label_smoothing = label_smoothing
@@ -170,10 +171,6 @@ class ResNetClassifier(ImageClassifier):
     """The paper's ResNetV2: `resnetv2_18`, `_34`, `_50`, `_101` or `_152`."""
 
     family = "resnetv2"
-
-    def setup(self, stage: str) -> None:
-        # Convolutions are faster this way, and the features that a site sums over lie together.
-        self.net.to(memory_format=torch.channels_last)
 
 
 class TimmClassifier(ImageClassifier):

@@ -71,7 +71,8 @@ class TrainingMonitor(Callback):
         rate, norm = self._stepped
         self._pending.append((trainer.global_step, rate, torch.stack(self._losses).sum(), norm))
         self._losses, self._stepped = [], None
-        due = trainer.global_step % max(1, trainer.log_every_n_steps) == 0
+        interval = max(1, trainer.log_every_n_steps)  # type: ignore[attr-defined]
+        due = trainer.global_step % interval == 0
         if due or trainer.is_last_batch or trainer.should_stop:
             self.flush(trainer)
             now = time.perf_counter()

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 from torch.nn import functional
-from torchmetrics import MeanMetric, SumMetric
+from torchmetrics import SumMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 __all__: list[str] = []
@@ -23,8 +23,8 @@ class Scores(nn.Module):
             )
             for k in (1, 5)
         )
-        # The default would drop NaN losses from the mean.
-        self.loss = MeanMetric(nan_strategy="disable")
+        # MeanMetric either drops NaN losses or, told not to, ignores the weights.
+        self.loss = SumMetric(nan_strategy="disable")
         self.samples = SumMetric(nan_strategy="disable")
 
     def update(self, logits: Tensor, labels: Tensor) -> None:
@@ -32,13 +32,13 @@ class Scores(nn.Module):
         self.acc1.update(logits, labels)
         self.acc5.update(logits, labels)
         losses = functional.cross_entropy(logits, labels, ignore_index=_FILLER, reduction="none")
-        self.loss.update(losses, real.float())
+        self.loss.update(losses.sum())
         self.samples.update(real.sum())
 
     def finish(self) -> dict[str, float]:
         """The figures over all ranks, accuracies in percent. The next update starts afresh."""
         samples = int(self.samples.compute())
-        scores = {"loss": float(self.loss.compute()), "samples": samples}
+        scores = {"loss": float(self.loss.compute()) / samples, "samples": samples}
         for name, accuracy in ("acc1", self.acc1), ("acc5", self.acc5):
             # Back to a count, so that 6265 of 10000 prints as 62.65 and not as its float32.
             scores[name] = 100 * round(float(accuracy.compute()) * samples) / samples

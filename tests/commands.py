@@ -1,0 +1,164 @@
+"""Running the real command line, in this process or another, and reading what it leaves."""
+
+import csv
+import json
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+from orthores.cli import main
+
+ROOT = Path(__file__).parents[1]
+LOOPBACK = {
+    "MASTER_ADDR": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+
+
+def flags(options):
+    return [
+        f"--{key}={value if isinstance(value, str | Path) else json.dumps(value)}"
+        for key, value in options.items()
+    ]
+
+
+# Two epochs of four steps.
+SHORT = {
+    "data.subset": 64,
+    "data.val_subset": 21,
+    "data.batch_size": 16,
+    "trainer.max_epochs": 2,
+    "trainer.accelerator": "cpu",
+    "stream.every_n_steps": 3,
+    "stream.num_images": 4,
+}
+VIT = flags(SHORT | {"model.width": 16, "model.depth": 2, "model.heads": 2, "model.patch_size": 4})
+RESNET = flags(SHORT | {"model.arch": "resnetv2_18", "model.width": 4, "model.depth": [1, 1]})
+
+
+def fit(folder, *args):
+    assert main(["fit", *map(str, args), f"--run_dir={folder}"]) == 0
+    return result_of(folder)
+
+
+def refusal(capsys, *args):
+    """The message with which a command is refused."""
+    capsys.readouterr()
+    assert main([str(arg) for arg in args]) == 2
+    error = capsys.readouterr().err
+    assert error.startswith("error: ")
+    return error.strip()
+
+
+def result_of(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+def checkpoint_of(folder, name="last"):
+    return torch.load(folder / "checkpoints" / f"{name}.ckpt", weights_only=True)
+
+
+def weights_of(folder, name="last"):
+    return checkpoint_of(folder, name)["state_dict"]
+
+
+def tables_of(folder):
+    """{tag: [(step, value)]} from both tables."""
+    curves = {}
+    for name in "metrics.csv", "stream.csv":
+        for row in csv.DictReader((folder / name).read_text().splitlines()):
+            tag = row.get("tag") or f"{row['statistic']}/{row['site']}"
+            curves.setdefault(tag, []).append((int(row["step"]), float(row["value"])))
+    return curves
+
+
+def events_of(folder):
+    for path in sorted(folder.glob("events.out.tfevents.*")):
+        yield from LegacyEventFileLoader(str(path)).Load()
+
+
+def board_of(folder):
+    """Every scalar in the event files, without TensorBoard's purging of repeated steps."""
+    curves = {}
+    for event in events_of(folder):
+        for value in event.summary.value:
+            if value.HasField("simple_value"):
+                curves.setdefault(value.tag, []).append((event.step, value.simple_value))
+    return {tag: sorted(points) for tag, points in curves.items()}
+
+
+def assert_same_run(folder, reference):
+    for name in "last", "best":
+        expected = weights_of(reference, name)
+        torch.testing.assert_close(weights_of(folder, name), expected, rtol=0, atol=0)
+    for read in tables_of, board_of:
+        curves, expected = read(folder), read(reference)
+        for timed in "train/images_per_second", "progress/seconds":
+            assert [s for s, _ in curves.pop(timed)] == [s for s, _ in expected.pop(timed)]
+        assert curves == expected
+    timed = {"seconds": 0, "images_per_second": 0}
+    assert result_of(folder) | timed == result_of(reference) | timed
+    assert (folder / "features.npy").read_bytes() == (reference / "features.npy").read_bytes()
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def _child(args, variables, log):
+    os.environ.update(variables)
+    multiprocessing.set_start_method("fork", force=True)  # or each worker would import anew
+    if log:
+        sys.stdout = sys.stderr = log.open("a", buffering=1)
+    sys.exit(main(args))
+
+
+def start(*args, log=None, **variables):
+    """A real process, forked from one that has already paid for the imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["orthores.cli.fit", "orthores.cli.evaluate", "torch._dynamo"])
+    variables = {"ORTHORES_CACHE": os.environ["ORTHORES_CACHE"], **variables}
+    process = context.Process(target=_child, args=([str(arg) for arg in args], variables, log))
+    process.start()
+    return process
+
+
+def status_of(process):
+    process.join(120)
+    status = process.exitcode  # None after a hang
+    process.kill()
+    return status
+
+
+def srun(*args, tasks=2, **options):
+    """The exit statuses of ranks started with the variables that srun sets."""
+    job = LOOPBACK | {
+        "MASTER_PORT": str(free_port()),
+        "SLURM_NTASKS": str(tasks),
+        "SLURM_JOB_NAME": "test",
+        "SLURM_NODEID": "0",
+    }
+    ranks = [
+        start(*args, SLURM_PROCID=str(rank), SLURM_LOCALID=str(rank), **job, **options)
+        for rank in range(tasks)
+    ]
+    return [status_of(rank) for rank in ranks]
+
+
+def python(*args, **variables):
+    return subprocess.Popen(
+        [sys.executable, *map(str, args)],
+        cwd=ROOT,
+        env=os.environ | LOOPBACK | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
