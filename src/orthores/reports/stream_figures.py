@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.patheffects import withStroke
 
 from orthores.reports import style
 from orthores.reports.comparison import Arm, Group
@@ -182,6 +183,8 @@ def _draw_arrows(axes: Axes, marks: list[tuple[float, float, Any]]) -> None:
                 "mutation_scale": 7,
                 "shrinkA": 0,
                 "shrinkB": 1.5,
+                # A halo, or the arrow would vanish in a noisy curve of its own colour.
+                "path_effects": [withStroke(linewidth=2.6, foreground="white")],
             },
         )
         low, high = (low, max(high, value + room)) if above else (min(low, value - room), high)

@@ -30,7 +30,7 @@ RC = {
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
     "grid.color": "0.92",
-    "lines.linewidth": 1.3,
+    "lines.linewidth": 1.1,
     "legend.frameon": False,
     "pdf.fonttype": 42,  # publishers refuse Type 3
 }
