@@ -1,0 +1,132 @@
+"""Configs mean what they say, or are refused in one line that names the file and the key."""
+
+import re
+
+import pytest
+
+from orthores.cli import main
+from orthores.cli.parsing import ConfigCLI
+from tests.commands import refusal
+
+
+def resolved(*args):
+    return ConfigCLI("fit", [str(arg) for arg in args]).resolved
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_files_saved_on_windows(tmp_path, encoding):
+    text = "run_dir: 'C:\\Läufe'\r\noptimizer:\r\n  lr: 2e-3\r\ndata.root: None\r\nseed_everything: 010\r\n"  # noqa: E501
+    (tmp_path / "a.yaml").write_bytes(text.encode(encoding))
+    config = resolved("--config=a.yaml")
+    assert (config["run_dir"], config["seed_everything"]) == ("C:\\Läufe", 10)
+    assert (config["optimizer"]["init_args"]["lr"], config["data"]["root"]) == (0.002, None)
+
+
+BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(30))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model: {arch: vit_s}\nmodel: {width: 8}", "line 2: model is given twice"),
+        ("model: {arch: vit_s}\nmodel.arch: vit_b", "model.arch is given twice"),
+        ("optimizer:\n  lr:", "optimizer.lr has no value"),
+        ("optimizer: {lr: .nan}", "optimizer.lr is .nan"),
+        ("optimizer: {lr: nan}", "optimizer.lr"),
+        ("optimizer: {lr: null}", "optimizer.lr"),
+        ("optimizer: {lr: fast}", "optimizer.lr"),
+        ("optimizer: {lr: -1}", "optimizer.*Invalid learning rate"),
+        ("optimizer: {momentum: 0.9}", "optimizer.momentum"),
+        ("optimizer: Adamw2", "optimizer"),
+        ("schedule: {warmup_epochs: -1}", "schedule.*warmup_epochs must be 0 or more"),
+        ("data: {batch_size: null}", "data.batch_size cannot be null"),
+        ("data: {batch_size: 0}", "data.batch_size"),
+        ("data: {batch_size: 1.5}", "data.batch_size"),
+        ("data: {batchsize: 4}", "data.batchsize is not an option; did you mean data.batch_size"),
+        ("data: {name: folder, root: nowhere}", "nowhere"),
+        ("data: 3", "data is a section"),
+        ("model: {arch: vit_x}", "unknown arch 'vit_x'"),
+        ("model: {patch_size: 3}", "model.patch_size 3 does not divide"),
+        ("model: {policy: Orthogonall}", "model.policy: unknown policy 'Orthogonall'"),
+        ("model: {policy: os.system}", "not a subclass"),
+        ("model: {policy: {class_path: Stochastic, p: 1.5}}", "between 0 and 1, not 1.5"),
+        ("model: {policy: {class_path: Linear, p: 0.5}}", "model.policy.p: Linear has no such"),
+        ("model: {policy: {class_path: Switch, epoch: 10}}", "never happen in a run of 10 epochs"),
+        ("model: {policy: {class_path: PerLayer, blocks: [6]}}", "block 6 is out of range"),
+        ("trainer: {max_epochs: -1}", "trainer.max_epochs must be 1 or more"),
+        ("trainer: {max_time: '00:01:00:00'}", "trainer.max_time is not an option here"),
+        ("trainer: {strategy: fsdp}", "trainer.strategy must be one of"),
+        ("trainer: {precision: 16, accelerator: cpu}", "16-mixed needs a GPU"),
+        ("base: a.yaml", "its own base"),
+        ("base: b.yaml", "b.yaml: no such config file"),
+        ("model:\n\tarch: vit_s", "line 2: not valid YAML"),
+        ("run_dir: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("- 1", "expected `key: value` lines"),
+        ("", "holds no settings"),
+        pytest.param(BOMB, "limit of 20,000 values", id="aliases"),
+        pytest.param("a: &a [*a]", "nested deeper", id="cycle"),
+        pytest.param("#" * 300_000, "256 KiB", id="size"),
+    ],
+)
+def test_a_bad_config(tmp_path, capsys, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    line = refusal(capsys, "fit", "--config", "a.yaml")
+    assert re.match(f"error: a.yaml: .*{message}", line) and "\n" not in line
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["fit", "--config", "none.yaml"], "none.yaml: no such config file"),
+        (["fit", "--optimizer.lr"], "--optimizer.lr needs a value"),
+        (["fit", "--optimizer.lr", "inf"], "optimizer.lr"),
+        (["fit", "--model.arc", "vit_s"], "did you mean model.arch"),
+        (["fit", "a.yaml"], "unexpected argument"),
+        (["fit", "--init_from", "none.ckpt"], "init_from: none.ckpt: no such file"),
+        (["fitt"], "unknown command"),
+    ],
+)
+def test_a_bad_command(tmp_path, capsys, args, message):
+    assert message in refusal(capsys, *args)
+    assert not (tmp_path / "runs").exists()
+
+
+def test_an_overlay_gives_exactly_the_policy_it_names():
+    both = resolved(
+        *(f"--config=configs/policies/{name}.yaml" for name in ("global", "stochastic"))
+    )
+    assert both["model"]["policy"]["init_args"] == {"p": 0.5, "scope": "feature", "eps": 1e-6}
+
+
+def test_a_bare_option_changes_the_current_policy():
+    args = ["--config=configs/policies/switch.yaml", "--model.policy.init_args.epoch", "3"]
+    policy = resolved(*args, "--model.policy.after.eps=1e-3")["model"]["policy"]["init_args"]
+    assert (policy["epoch"], policy["after"]["init_args"]["eps"]) == (3, 0.001)
+
+
+def test_another_optimizer_keeps_what_was_set_but_no_defaults():
+    args = ["--optimizer.lr=0.5", "--optimizer.eps=0.1", "--optimizer=SGD"]
+    options = resolved(*args)["optimizer"]["init_args"]
+    assert (options["lr"], options["weight_decay"], "eps" in options) == (0.5, 0, False)
+
+
+def test_a_local_config_wins_over_the_shipped_one(tmp_path):
+    assert resolved("--config=configs/quickstart.yaml")["seed_everything"] == 0
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs/quickstart.yaml").write_text("seed_everything: 7")
+    assert resolved("--config=configs/quickstart.yaml")["seed_everything"] == 7
+
+
+def test_every_option_has_help(capsys):
+    actions = ConfigCLI("fit", []).parser._actions
+    assert [action.dest for action in actions if not action.help] == []
+    for flag, text in ("--help", "--data.augment.mixup"), ("--model.policy.help", "probability"):
+        with pytest.raises(SystemExit, match="0"):
+            main(["validate", flag])
+        assert text in capsys.readouterr().out

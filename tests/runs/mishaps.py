@@ -1,0 +1,44 @@
+"""A callback that makes things go wrong at an exact point of a run."""
+
+import os
+import resource
+import signal
+import time
+from pathlib import Path
+
+from lightning.pytorch import Callback
+
+FLAG = "--trainer.callbacks=tests.runs.mishaps.Mishap"
+
+
+class Mishap(Callback):
+    """Reads MISHAP="where step what [rank]". The environment is not one of a run's settings."""
+
+    def _strike(self, trainer, where):
+        plan = os.environ.get("MISHAP", "").split()
+        if plan[:2] != [where, str(trainer.global_step)]:
+            return
+        what, rank = plan[2], int(plan[3]) if plan[3:] else 0
+        if rank != trainer.global_rank:
+            return
+        del os.environ["MISHAP"]
+        if what == "nan":
+            trainer.lightning_module.net.head.bias.data.fill_(float("nan"))
+        elif what == "full_disk":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+        elif what == "kill_in_save":  # the new checkpoint is written, and not yet in place
+            os.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL)
+        elif what == "wait":
+            Path(trainer.default_root_dir, "waiting").touch()
+            time.sleep(100)
+        else:
+            os.kill(os.getpid(), getattr(signal, what))
+
+    def on_train_batch_end(self, trainer, *args):
+        self._strike(trainer, "step")
+
+    def on_validation_batch_end(self, trainer, *args):
+        self._strike(trainer, "validation")
+
+    def on_fit_end(self, trainer, *args):
+        self._strike(trainer, "end")

@@ -1,0 +1,106 @@
+"""The modules and callbacks under a stock Trainer."""
+
+import csv
+from functools import partial
+
+import pytest
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loggers import CSVLogger
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, TensorDataset
+
+import orthores
+from orthores.data import create_datamodule
+from orthores.policies import Linear, Orthogonal, PerLayer, Switch
+from orthores.training import (
+    MultiStep,
+    PolicyClock,
+    ResNetClassifier,
+    StreamMonitor,
+    ViTClassifier,
+    WarmupCosine,
+)
+from orthores.training.scores import Scores
+from tests.tiny import SHAPES, images, tiny_model
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
+
+
+def trainer_in(folder, **options):
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+    return Trainer(default_root_dir=folder, logger=CSVLogger(folder), **quiet, **options)
+
+
+@pytest.mark.parametrize(
+    ("cls", "arch"), [(ViTClassifier, "vit_nano"), (ResNetClassifier, "resnetv2_18")]
+)
+def test_a_module_built_in_python_keeps_its_policy(tmp_path, cls, arch):
+    policy = Switch(before=PerLayer(blocks=[0]), after=Orthogonal("global"), epoch=1)
+    options = {"num_classes": 10, "image_size": 8, **SHAPES[arch]}
+    module = cls(arch, policy=policy, optimizer=partial(torch.optim.RMSprop, lr=1e-3), **options)
+    trainer, path = trainer_in(tmp_path, max_epochs=2), tmp_path / "saved.ckpt"
+    trainer.fit(module, create_datamodule(batch_size=16, subset=32, val_subset=10))
+    trainer.save_checkpoint(path)
+
+    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0)
+    for loaded in cls.load_from_checkpoint(path, weights_only=True), orthores.load(path):
+        assert torch.equal(loaded.eval()(images()), module.eval()(images()))
+    with pytest.raises(ValueError, match=r"trained under Switch.*this module has Linear"):
+        trainer.validate(cls(arch, policy=Linear(), **options), ckpt_path=path, dataloaders=[])
+
+
+class Mine(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.backbone = tiny_model("vit_nano", Switch(epoch=1))
+
+    def training_step(self, batch, batch_idx):
+        return torch.nn.functional.cross_entropy(self.backbone(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def test_the_callbacks_work_in_a_module_of_your_own(tmp_path):
+    module = Mine()
+    at_start = orthores.measure_stream(module.backbone, images(16)[:4])
+    callbacks = [StreamMonitor(every_n_steps=3), PolicyClock()]
+    trainer = trainer_in(tmp_path, max_epochs=2, accumulate_grad_batches=2, callbacks=callbacks)
+    trainer.fit(module, DataLoader(TensorDataset(images(16), torch.arange(16) % 5), batch_size=4))
+
+    with (tmp_path / "lightning_logs/version_0/metrics.csv").open() as file:
+        curve = {int(row["step"]): float(row["cos/blocks.1.mlp"]) for row in csv.DictReader(file)}
+    at_end = orthores.measure_stream(module.backbone, images(16)[:4])
+    assert list(curve) == [0, 3, 4]
+    assert [curve[0], curve[4]] == [at["blocks.1.mlp"]["cos"] for at in (at_start, at_end)]
+    assert orthores.find_sites(module)[0].progress.epoch == 1
+
+
+def rates_of(make_scheduler, steps):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1)
+    scheduler, rates = make_scheduler(optimizer), []
+    for _ in range(steps):
+        rates.append(scheduler.get_last_lr()[0])
+        optimizer.step()
+        scheduler.step()
+    return rates
+
+
+def test_schedules_match_torchs():
+    def ours(schedule):
+        return [schedule.rate(s, peak=0.1, total_steps=50, steps_per_epoch=10) for s in range(50)]
+
+    warmup = rates_of(partial(lr_scheduler.LinearLR, start_factor=1 / 5, total_iters=4), 5)
+    cosine = rates_of(partial(lr_scheduler.CosineAnnealingLR, T_max=45, eta_min=0.01), 45)
+    assert ours(WarmupCosine(warmup_epochs=0.5, final_lr=0.01)) == pytest.approx(warmup + cosine)
+    stepped = rates_of(partial(lr_scheduler.MultiStepLR, milestones=[20, 30], gamma=0.2), 50)
+    assert ours(MultiStep(milestones=[2, 3], decay=0.2)) == pytest.approx(stepped)
+
+
+def test_accuracy_counts_images_and_not_classes_or_filler():
+    scores = Scores(num_classes=3)
+    always_first = torch.tensor([2.0, 1, 0]).expand(6, 3)
+    scores.update(always_first, torch.tensor([0, 0, 0, 0, 1, -1]))
+    loss = -(always_first[0].log_softmax(0) @ torch.tensor([0.8, 0.2, 0])).item()
+    assert scores.finish() == pytest.approx({"acc1": 80, "acc5": 100, "samples": 5, "loss": loss})
