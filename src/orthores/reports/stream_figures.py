@@ -178,13 +178,14 @@ def _draw_arrows(axes: Axes, marks: list[tuple[float, float, Any]]) -> None:
             xytext=(0, 15 if above else -15),
             textcoords="offset points",
             arrowprops={
-                "arrowstyle": "-|>",
+                "arrowstyle": "simple,head_length=0.6,head_width=0.6,tail_width=0.15",
+                "linewidth": 0,
                 "color": colour,
                 "mutation_scale": 7,
                 "shrinkA": 0,
                 "shrinkB": 1.5,
                 # A halo, or the arrow would vanish in a noisy curve of its own colour.
-                "path_effects": [withStroke(linewidth=2.6, foreground="white")],
+                "path_effects": [withStroke(linewidth=1.4, foreground="white")],
             },
         )
         low, high = (low, max(high, value + room)) if above else (min(low, value - room), high)
