@@ -89,6 +89,15 @@ def test_a_bad_config(tmp_path, capsys, text, message):
         (["fit", "--model.arc", "vit_s"], "did you mean model.arch"),
         (["fit", "a.yaml"], "unexpected argument"),
         (["fit", "--init_from", "none.ckpt"], "init_from: none.ckpt: no such file"),
+        (["fit", "--model.policy.eps=1", "--model.policy=Orthogonal"], "must come after"),
+        (["fit", "--model.policy=PerLayer", "--model.policy.blocks=01"], "must be a list"),
+        (["fit", "--trainer.callbacks=Timer"], "Timer cannot be used here"),
+        (["fit", "--trainer.logger=CSVLogger"], "save_dir"),
+        (["fit", "--optimizer=SparseAdam"], "dense gradients"),
+        (
+            ["fit", "--trainer.callbacks=EarlyStopping", "--trainer.callbacks.monitor=val_loss"],
+            "logged as val/loss",
+        ),
         (["fitt"], "unknown command"),
     ],
 )
@@ -130,3 +139,8 @@ def test_every_option_has_help(capsys):
         with pytest.raises(SystemExit, match="0"):
             main(["validate", flag])
         assert text in capsys.readouterr().out
+
+
+def test_a_nested_option_changes_the_nested_default():
+    policy = resolved("--model.policy=PerLayer", "--model.policy.inside.scope=global")
+    assert policy["model"]["policy"]["init_args"]["inside"]["init_args"]["scope"] == "global"

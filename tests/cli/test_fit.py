@@ -21,6 +21,7 @@ from tests.commands import (
     fit,
     flags,
     refusal,
+    result_of,
     start,
     status_of,
     tables_of,
@@ -64,7 +65,10 @@ def test_the_quickstart_learns_the_digits(tmp_path, monkeypatch, capsys):
     assert main(command) == 0
     (folder,) = (tmp_path / "runs").iterdir()
     assert re.fullmatch(r"vit_nano-digits-orthogonal-seed0-[0-9a-f]{8}", folder.name)
-    assert json.loads((folder / "result.json").read_text())["val_acc1"] >= 90
+    assert result_of(folder)["val_acc1"] >= 90
+    found = {site: at["step"] for site, at in result_of(folder)["transitions"].items() if at}
+    shown = {t: points[0][0] for t, points in board_of(folder).items() if "transition" in t}
+    assert found and shown == {f"transition/{site}": step for site, step in found.items()}
     summary = capsys.readouterr().out.splitlines()[-4:]
     assert summary[-1].endswith(f"tensorboard --logdir runs/{folder.name}")
 
@@ -87,7 +91,7 @@ def test_the_stream_is_logged_from_step_0_to_the_end(run):
 def test_tensorboard_gets_figure_3s_layout(run):
     (config,) = [v for e in events_of(run) for v in e.summary.value if v.tag.startswith("custom")]
     rows = Layout.FromString(config.tensor.string_val[0]).category
-    assert [row.title.split(": ")[1] for row in rows] == ["MLP", "attention"] * 4
+    assert [row.title.split(": ")[1] for row in rows] == ["MLP", "attention"] * 5
     shown = [
         [tag for tag in board_of(run) if re.match(chart.multiline.tag[0], tag)]
         for chart in rows[2].chart
@@ -96,7 +100,7 @@ def test_tensorboard_gets_figure_3s_layout(run):
 
 
 def test_the_result_follows_from_the_table(run):
-    result = json.loads((run / "result.json").read_text())
+    result = result_of(run)
     steps, accuracies = zip(*tables_of(run)["val/acc1"], strict=True)
     assert (result["status"], result["steps"], result["val_samples"]) == ("done", 28, 21)
     assert (result["val_acc1"], result["val_acc1_best"]) == (accuracies[-1], max(accuracies))

@@ -34,6 +34,7 @@ def attach(data, *, world_size=1, rank=0, step=0):
         global_rank=rank,
         global_step=step,
         accumulate_grad_batches=accumulation,
+        limit_train_batches=1.0,
     )
     return data
 

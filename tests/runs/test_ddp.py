@@ -128,3 +128,21 @@ def test_a_stray_slurm_checkpoint_is_not_loaded(tmp_path):
     (tmp_path / "hpc_ckpt_1.ckpt").write_text("another job's")
     command = ["fit", *VIT, "--trainer.default_root_dir", tmp_path]
     assert status_of(start(*command, SLURM_NTASKS="1", SLURM_JOB_NAME="test")) == 0
+
+
+def test_a_batch_script_without_srun_waits_for_no_rank(tmp_path):
+    job = {"SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_SUBMIT_DIR": str(tmp_path)}
+    assert status_of(start("fit", *VIT, "--run_dir", tmp_path, **job)) == 0
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_batchnorm_is_synchronised_on_gpus(tmp_path):
+    options = [*RESNET, "--optimizer=SGD", "--trainer.accelerator=cuda"]
+    fit(tmp_path / "one", *options)
+    process = python(
+        "train.py", "fit", *options, "--trainer.devices=2", "--run_dir", tmp_path / "two"
+    )
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == 0, output
+    one, two = weights_of(tmp_path / "one"), weights_of(tmp_path / "two")
+    torch.testing.assert_close(one, two, rtol=1e-2, atol=1e-3)

@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
 import orthores
+from orthores.cli import main
 from orthores.data import create_datamodule
 from orthores.policies import Linear, Orthogonal, PerLayer, Switch
 from orthores.training import (
@@ -104,3 +105,19 @@ def test_accuracy_counts_images_and_not_classes_or_filler():
     scores.update(always_first, torch.tensor([0, 0, 0, 0, 1, -1]))
     loss = -(always_first[0].log_softmax(0) @ torch.tensor([0.8, 0.2, 0])).item()
     assert scores.finish() == pytest.approx({"acc1": 80, "acc5": 100, "samples": 5, "loss": loss})
+
+
+def test_a_limited_run_under_a_stock_trainer_and_its_checkpoint(tmp_path, capsys):
+    options = {"num_classes": 10, **SHAPES["resnetv2_18"]}  # built for 32 px, trained at 8
+    module = ResNetClassifier("resnetv2_18", optimizer=torch.optim.AdamW, seed=5, **options)
+    trainer, path = trainer_in(tmp_path, max_epochs=3, limit_train_batches=4), tmp_path / "a.ckpt"
+    trainer.fit(module, create_datamodule(batch_size=16, subset=80))
+    trainer.save_checkpoint(path)
+    assert trainer.global_step == 12
+
+    assert main(["validate", f"--ckpt_path={path}", "--data.name=digits"]) == 0
+    printed = capsys.readouterr().out.split("val_loss")[1].split()[0]
+    assert float(printed) == pytest.approx(module.last_scores["loss"], abs=1e-5)
+    resumed = ResNetClassifier("resnetv2_18", **options)
+    resumed.on_load_checkpoint(torch.load(path, weights_only=True))
+    assert resumed.seed == 5

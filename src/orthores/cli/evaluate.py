@@ -1,17 +1,24 @@
 """`validate` and `test`: score a checkpoint under its own rule and preprocessing."""
 
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
 from orthores.cli.experiment import blaming, build_data, trainer_objects
 from orthores.cli.parsing import ConfigCLI
-from orthores.cli.stored import asks_for_help, given_checkpoint, stored_assignments
+from orthores.cli.stored import asks_for_help, given_checkpoint, stored_assignments, trained_size
+from orthores.config.layers import COMMAND_LINE
 from orthores.config.settings import differences, settings_of
 from orthores.data import ImageDataModule
 from orthores.errors import InputError
 from orthores.residual.spec import from_spec, short_name
-from orthores.runs.hardware import build_trainer, child_ranks, resolve_hardware
+from orthores.runs.hardware import (
+    build_trainer,
+    child_ranks,
+    misconfiguration_as_input_error,
+    resolve_hardware,
+)
 from orthores.storage.checkpoint import read_checkpoint
 from orthores.training.classifier import classifier_for
 
@@ -19,6 +26,7 @@ __all__: list[str] = []
 
 # How a run was launched says nothing about the machine that scores it.
 _NOT_INHERITED = ("trainer.", "optimizer", "schedule", "data.num_workers", "data.cache_dir")
+_TRAINING_ONLY = ("init_from", "run_dir", "optimizer", "schedule", "checkpoint", "stream")
 
 
 def validate(args: list[str]) -> int:
@@ -46,7 +54,10 @@ def open_checkpoint(command: str, args: list[str]) -> tuple[ConfigCLI, dict[str,
     cli, trained = ConfigCLI(command, args, inherited), ConfigCLI(command, [], inherited)
     if "config" not in stored and not any(a.key == "data.name" for a in cli.assignments):
         raise InputError(f"{path} was not written by fit and names no data set; give --data.name")
-    size = stored["architecture"]["image_size"]
+    for assignment in cli.assignments:
+        if assignment.source == COMMAND_LINE and assignment.key.startswith(_TRAINING_ONLY):
+            warnings.warn(f"--{assignment.key} has no effect on {command}", stacklevel=1)
+    size = trained_size(stored)
 
     def model_settings(parsed: ConfigCLI) -> dict[str, Any]:
         image_size = {"data.image_size": parsed.resolved["data"]["image_size"] or size}
@@ -108,7 +119,7 @@ def _score(command: str, args: list[str]) -> int:
                 "default_root_dir": Path(root),
             },
         )
-        with child_ranks(trainer):
+        with child_ranks(trainer), misconfiguration_as_input_error():
             getattr(trainer, command)(model, datamodule=data, verbose=False)
     scores, split = model.last_scores, "val" if command == "validate" else "test"
     if not scores:

@@ -173,6 +173,9 @@ def _optimizer_factory(spec: dict[str, Any]) -> optimization.OptimizerFactory:
     try:  # on a stand-in, so that a bad option is refused before training
         parameter = torch.nn.Parameter(torch.zeros(2))
         trial = instantiate_class([parameter], {**spec, "init_args": arguments})
+        parameter.grad = torch.zeros(2)
+        if not arguments.get("capturable"):  # which needs a GPU
+            trial.step(lambda: 0.0)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{spec['class_path']}: {error}") from error
     cls: Any = type(trial)

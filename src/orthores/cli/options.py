@@ -38,6 +38,13 @@ WITHHELD = {
     "data.seed": "use seed_everything, or data.split_seed for the splits",
 }
 
+WITHHELD_CALLBACKS = {
+    "Timer": WITHHELD["trainer.max_time"],
+    "GradientAccumulationScheduler": "it would change the global batch",
+    "BatchSizeFinder": "it would change the global batch",
+    "LearningRateFinder": "it would change optimizer.lr",
+    "StochasticWeightAveraging": "it would replace the schedule; use WeightAveraging",
+}
 DEFAULT_CLASSES = {"optimizer": "torch.optim.AdamW", "schedule": "WarmupCosine"}
 
 _Precision = Literal["auto", "32-true", "bf16-mixed", "16-mixed", 32, "bf16", 16]

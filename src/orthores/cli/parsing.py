@@ -80,6 +80,12 @@ class ConfigCLI(LightningCLI):
         for key, default in options.DEFAULT_CLASSES.items():
             plain = _with_one_class(parser, key, [Assignment(key, default, COMMAND_LINE), *plain])
         self.config = _parse(parser, plain)
+        callbacks = self.config.trainer.callbacks or []
+        for callback in callbacks if isinstance(callbacks, list) else [callbacks]:
+            name = callback.class_path.rpartition(".")[2]
+            if advice := options.WITHHELD_CALLBACKS.get(name):
+                message = f"trainer.callbacks: {name} cannot be used here: {advice}"
+                raise InputError(blame(message, self.assignments))
         self.resolved = json.loads(parser.dump(self.config, format="json", skip_unset=False))
         try:
             policy = from_spec(fold_policy(self.assignments, "Orthogonal"), "model.policy")
@@ -174,4 +180,6 @@ def _cause(error: ArgumentError | None) -> str:
     """jsonargparse's explanation on one line, without its repetitions."""
     text = " ".join(str(error).split())
     text = re.sub(r'Parser key "[^"]*": |Problem with given class_path \S+ |<class |[<>]', "", text)
+    if missing := re.search(r"(Option|Key) \S+ is required|arguments are required: \S+", text):
+        return missing[0]
     return re.split(r" Errors: | Given value|\.? Got value", text)[0]

@@ -22,6 +22,11 @@ def given_checkpoint(args: Sequence[str]) -> Path | None:
     return Path(str(given[-1])).expanduser() if given and given[-1] is not None else None
 
 
+def trained_size(stored: dict[str, Any]) -> int:
+    """From the data where known: a ResNet takes any size, whatever it was built for."""
+    return (stored["preprocessing"] or stored["architecture"])["image_size"]
+
+
 def stored_assignments(checkpoint: dict[str, Any], path: Path) -> list[Assignment]:
     """The checkpoint's settings, without the objects that a Trainer would build from them."""
     stored = checkpoint["orthores"]
@@ -31,7 +36,7 @@ def stored_assignments(checkpoint: dict[str, Any], path: Path) -> list[Assignmen
         model = {k: v for k, v in architecture.items() if k not in ("num_classes", "image_size")}
         config = {
             "model": model | {"policy": stored["policy"]},
-            "data": {"image_size": architecture["image_size"]},
+            "data": {"image_size": trained_size(stored)},
         }
     else:
         raise InputError(f"{path}: holds no description of its model")

@@ -98,8 +98,14 @@ def flatten(value: Any, source: str, key: str = "") -> Iterator[Assignment]:
 def fold_policy(assignments: Sequence[Assignment], default: str) -> dict[str, Any]:
     """The policy's spec. Naming a class drops the options given before, so none carries over."""
     holder: dict[str, Any] = {"policy": default}
+    flags: list[str] = []
     for assignment in assignments:
         if assignment.sets_policy:
+            if assignment.source == COMMAND_LINE:
+                lost = [flag for flag in flags if flag.startswith(f"{assignment.key}.")]
+                if lost and assignment.key not in flags:
+                    raise InputError(f"--{lost[0]} must come after --{assignment.key}")
+                flags.append(assignment.key)
             *parents, name = assignment.key.split(".")[1:]
             node = holder
             for parent in parents:

@@ -22,6 +22,7 @@ _FREE = re.compile(
     )(\.|$)""",
     re.VERBOSE,
 )
+_FALSE_COUNTS = ("model.final_norm", "model.policy")
 _OBSERVERS = ("Monitor", "ProgressBar", "ModelSummary", "ModelCheckpoint")
 
 
@@ -42,9 +43,14 @@ def _only_observes(class_path: str) -> bool:
     return class_path.startswith(("lightning.", "orthores.")) and class_path.endswith(_OBSERVERS)
 
 
+def _is_unset(key: str, value: Any) -> bool:
+    # A null final_norm is true for a ViT, and a user's policy may tell null from false as well.
+    return value is None or (value is False and not key.startswith(_FALSE_COUNTS))
+
+
 def digest(settings: Mapping[str, Any]) -> str:
     """Null and false are left out, so that a new option with such a default renames no run."""
-    given = {k: v for k, v in settings.items() if v is not None and v is not False}
+    given = {key: value for key, value in settings.items() if not _is_unset(key, value)}
     return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:8]
 
 
@@ -53,7 +59,8 @@ def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[st
     lines = []
     for key in sorted(stored.keys() | wanted.keys()):
         old, new = stored.get(key), wanted.get(key)
-        added_since = (key not in stored and new is False) or (key not in wanted and old is False)
-        if old != new and not added_since:
+        # As a limit on batches, 1 is one batch and 1.0 is all of them.
+        same = old == new and (".limit_" not in key or type(old) is type(new))
+        if not same and not (_is_unset(key, old) and _is_unset(key, new)):
             lines.append(f"  {key}: {json.dumps(old)} -> {json.dumps(new)}")
     return lines

@@ -2,6 +2,7 @@
 
 import math
 import os
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -31,9 +32,23 @@ def train_loader(
             f"batch of {plan.global_batch} on {plan.world_size} device(s) with {plan.device_batch} "
             f"images at a time needs {plan.accumulation}; data.max_device_batch sets that share"
         )
+    if trainer:
+        plan = _within_limit(plan, trainer.limit_train_batches)
     sampler = TrainSampler(len(split), plan, options.seed, rank, _StepOf(trainer))
     batches = TrainBatches(split, size, options.augment, options.seed)
     return _loader(batches, sampler, split, options, trainer)
+
+
+def _within_limit(plan: BatchPlan, limit: int | float) -> BatchPlan:
+    """The sampler finds the epoch from the step, so it must know where the Trainer ends one."""
+    if isinstance(limit, int) and limit > 0 and limit % plan.accumulation == 0:
+        return replace(plan, steps_per_epoch=min(plan.steps_per_epoch, limit // plan.accumulation))
+    if isinstance(limit, float) and limit == 1:
+        return plan
+    raise InputError(
+        f"trainer.limit_train_batches must be a count of batches that is a multiple of "
+        f"{plan.accumulation}, not {limit}"
+    )
 
 
 def eval_loader(

@@ -52,7 +52,12 @@ def family_of(arch: str) -> Family:
     return "vit" if arch.startswith("vit") else "resnetv2"
 
 
-def heads_of(model: Any) -> list[nn.Module]:
+def attention_heads(architecture: dict[str, Any]) -> int | None:
+    """The one size of our ViT that the shapes of its weights do not show."""
+    return (_SIZES.get(architecture["arch"], {}) | architecture).get("heads")
+
+
+def output_layers(model: Any) -> list[nn.Module]:
     """The layers that give the logits. A distilled DeiT has two."""
     heads = model.get_classifier()
     return list(heads) if isinstance(heads, tuple) else [heads]

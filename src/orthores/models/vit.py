@@ -71,9 +71,9 @@ class _Block(nn.Module):
     def may_skip_patches(self) -> bool:
         """Whether computing the class token alone is exact, and hides nothing from a hook."""
         watched = any(m._forward_hooks or m._forward_pre_hooks for m in self.modules())
-        plain_qkv = type(self.attn.qkv) is nn.Linear  # not, say, wrapped by LoRA
+        stock = type(self.attn.qkv) is nn.Linear and type(self.mlp) is Mlp  # no LoRA, no experts
         updates = self.attn_residual.update, self.mlp_residual.update
-        return not watched and plain_qkv and all(is_tokenwise(update) for update in updates)
+        return not watched and stock and all(is_tokenwise(update) for update in updates)
 
 
 class ViT(nn.Module):

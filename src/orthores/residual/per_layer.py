@@ -1,6 +1,6 @@
 """A rule that depends on the site."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -34,8 +34,10 @@ class PerLayer(Policy):
             value = getattr(self, name)
             if value is None:
                 continue
-            items = (value,) if isinstance(value, str | int | float) else tuple(value)
-            if any(type(item) is not item_type for item in items):
+            # A bare number is refused: the paper writes blocks 0 and 1 as 01, which reads as 1.
+            is_list = isinstance(value, Iterable)
+            items = tuple(value) if is_list and not isinstance(value, str) else (value,)
+            if not is_list or any(type(item) is not item_type for item in items):
                 raise InputError(f"{name} must be a list such as {example}, not {value!r}")
             object.__setattr__(self, name, items)
 

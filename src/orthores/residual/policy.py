@@ -70,7 +70,7 @@ class Policy(ABC):
 
 def arguments_of(policy: Policy) -> dict[str, Any]:
     """The constructor arguments, read back from the attributes."""
-    names = inspect.signature(type(policy)).parameters
+    names = _argument_names(policy)
     missing = [name for name in names if not hasattr(policy, name)]
     if missing:
         raise TypeError(
@@ -88,7 +88,18 @@ def walk(policy: Policy) -> Iterator[Policy]:
 
 
 def _children(policy: Policy) -> list[Policy]:
-    return [value for value in vars(policy).values() if isinstance(value, Policy)]
+    return _policies_in([getattr(policy, name, None) for name in _argument_names(policy)])
+
+
+def _argument_names(policy: Policy) -> list[str]:
+    return list(inspect.signature(type(policy)).parameters)
+
+
+def _policies_in(value: Any) -> list[Policy]:
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return [policy for item in items for policy in _policies_in(item)]
+    return [value] if isinstance(value, Policy) else []
 
 
 def is_tokenwise(update: nn.Module) -> bool:

@@ -55,6 +55,10 @@ def from_spec(spec: Any, where: str = "policy") -> Policy:
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in given:
             raise InputError(f"{where}.{name}: {cls.__name__} needs this option")
+        inherits_class = isinstance(given.get(name), Mapping) and "class_path" not in given[name]
+        if inherits_class and isinstance(parameter.default, Policy):
+            changes = given_arguments(given[name], where)
+            given[name] = to_spec(parameter.default) | changes
     hints = _type_hints(cls)
     arguments = {name: _typed(v, hints.get(name), f"{where}.{name}") for name, v in given.items()}
     try:

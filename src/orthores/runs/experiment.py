@@ -46,7 +46,11 @@ class Experiment:
             re.sub(r"[^a-z0-9.]+", "_", str(part).lower())[:48].strip("_")
             for part in self.label.values()
         )
-        name = f"{arch}-{data}-{policy}-seed{seed}-{digest(self.settings)}"
+        named = dict(self.settings)
+        if self.config["trainer"]["precision"] == "auto":
+            # So that a requeue onto other hardware finds its run, and does not start another.
+            named["trainer.precision"] = "auto"
+        name = f"{arch}-{data}-{policy}-seed{seed}-{digest(named)}"
         return RunFolder(Path(self.config["trainer"]["default_root_dir"]).expanduser() / name)
 
     @property

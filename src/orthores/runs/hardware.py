@@ -79,7 +79,10 @@ def _launcher() -> tuple[environments.ClusterEnvironment, dict[str, int]]:
         nodes = int(variables["WORLD_SIZE"]) // devices
         return environments.TorchElasticEnvironment(), {"devices": devices, "num_nodes": nodes}
     # With one SLURM task, as in an interactive job, `--trainer.devices N` starts the ranks itself.
-    if int(variables.get("SLURM_NTASKS", 1)) > 1 and environments.SLURMEnvironment.detect():
+    # So it does in a batch script without srun, where the job's other tasks never start.
+    in_script = "SLURM_SUBMIT_DIR" in variables and "SLURM_STEP_ID" not in variables
+    several = int(variables.get("SLURM_NTASKS", 1)) > 1 and not in_script
+    if several and environments.SLURMEnvironment.detect():
         nodes = int(variables.get("SLURM_NNODES", 1))
         devices = int(variables["SLURM_NTASKS"]) // nodes
         variables.setdefault("SLURM_NTASKS_PER_NODE", str(devices))
@@ -113,6 +116,14 @@ def build_trainer(hardware: Hardware, *, plugins: list[Any], **options: Any) -> 
     # Lightning's SIGTERM handler starts a collective of its own, which can hang the other ranks.
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     return trainer
+
+
+@contextmanager
+def misconfiguration_as_input_error() -> Iterator[None]:
+    try:
+        yield
+    except MisconfigurationException as error:
+        raise InputError(f"trainer: {' '.join(str(error).split())}") from error
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from orthores.storage.atomic import atomic_file
 from orthores.storage.checkpoint import read_checkpoint
 from orthores.storage.run_folder import RunFolder
 from orthores.training.monitor import DivergedError, TrainingMonitor, log_to_all
+from orthores.training.stream import StreamMonitor
 
 __all__: list[str] = []
 
@@ -71,12 +72,14 @@ class RunKeeper(Checkpoint):
         self,
         folder: RunFolder,
         monitor: TrainingMonitor,
+        stream: StreamMonitor,
         *,
         config: dict[str, Any],
         facts: dict[str, Any],
         every_minutes: float,
     ) -> None:
         self.folder, self.monitor, self.config, self.facts = folder, monitor, config, facts
+        self.stream = stream
         self.every_seconds = 60 * every_minutes
         self.stop = StopRequest()
         self.validations: list[dict[str, float]] = []
@@ -157,6 +160,8 @@ class RunKeeper(Checkpoint):
         log_to_all(trainer, {"progress/epoch": epoch, "progress/seconds": self.seconds}, step)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.should_stop:  # the last point belongs before the last checkpoint
+            self.stream.on_train_end(trainer, pl_module)
         signal_number, _ = self._agree(trainer)
         self._save(trainer, 0 if trainer.should_stop else signal_number)
 

@@ -14,13 +14,14 @@ from orthores.residual.site import site_rules
 from orthores.runs import finishing, resuming
 from orthores.runs.allocator import keep_freed_memory
 from orthores.runs.experiment import Experiment
-from orthores.runs.hardware import build_trainer, child_ranks
+from orthores.runs.hardware import build_trainer, child_ranks, misconfiguration_as_input_error
 from orthores.runs.keeper import AtomicCheckpointIO, FinishLine, InterruptedRun, RunKeeper
 from orthores.runs.logs import BoardLogger, TableLogger, rewind_logs
+from orthores.runs.own_callbacks import fit_in
 from orthores.runs.progress import RunProgress
 from orthores.runs.record import record_launch
 from orthores.runs.signals import deferred_signals
-from orthores.runs.warm_start import warm_start
+from orthores.runs.warm_start import warm_start, warn_if_source_changed
 from orthores.storage.atomic import remove_partial_files, write_text
 from orthores.storage.checkpoint import read_checkpoint
 from orthores.training.boards import add_transitions
@@ -45,9 +46,11 @@ class Run:
     ) -> None:
         self.experiment, self.args, self.folder = experiment, args, experiment.folder
         self.result: dict[str, Any] = {}  # on rank 0, after `execute`
+        self._held = ExitStack()
         self.keeper = RunKeeper(
             self.folder,
             TrainingMonitor(),
+            experiment.stream,
             config=experiment.stored_config,
             every_minutes=experiment.config["checkpoint"]["every_minutes"],
             facts={
@@ -69,16 +72,22 @@ class Run:
         if result := resuming.finished_result(folder, settings):
             self._say("This run has already ended.")
             self.result = result
+            warn_if_source_changed(result["init_from"])
             return _EXIT_STATUS[result["status"]]
         if not folder.last.exists():
             self._warm_start()  # before the folder is made, since it may be refused
-        with ExitStack() as stack:
+        with self._held as stack:
             if self.trainer.is_global_zero:
                 stack.enter_context(folder.locked())
             resumed = self._prepare()
-            self.keeper.stop = stack.enter_context(deferred_signals())
+            if self.trainer.world_size == 1:
+                self._defer_signals()
             stack.enter_context(child_ranks(self.trainer))
             return self._train(resumed)
+
+    def _defer_signals(self, *args: Any, **kwargs: Any) -> None:
+        """Several ranks do so once they have met, so that a wait for one can be ended."""
+        self.keeper.stop = self._held.enter_context(deferred_signals())
 
     def _warm_start(self) -> None:
         experiment = self.experiment
@@ -107,6 +116,7 @@ class Run:
         checkpoint = resuming.resume_point(folder, experiment.settings)
         if checkpoint:
             keeper.adopt(checkpoint)
+            warn_if_source_changed(keeper.facts["init_from"])
             self._normalise_as(checkpoint)
             self._say(f"Continuing from step {keeper.saved_step} of {experiment.length.steps}.")
         if self.trainer.is_global_zero:
@@ -123,11 +133,12 @@ class Run:
         if experiment.hardware.device.type == "cpu":
             keep_freed_memory()
         try:
-            self.trainer.fit(
-                experiment.model,
-                datamodule=experiment.data,
-                ckpt_path=checkpoint if resumed else None,
-            )
+            with misconfiguration_as_input_error():
+                self.trainer.fit(
+                    experiment.model,
+                    datamodule=experiment.data,
+                    ckpt_path=checkpoint if resumed else None,
+                )
             self._end("done", transitions=self._finish())
         except InterruptedRun as stop:
             self._end("interrupted")
@@ -152,8 +163,9 @@ class Run:
             finishing.store_features(
                 self.folder, experiment.model.net, experiment.data, device, rows
             )
-        transitions = finishing.find_transitions(self.folder)
-        add_transitions(self.trainer, transitions)
+        norms = finishing.read_stream_norms(self.folder)
+        transitions = finishing.find_transitions(norms)
+        add_transitions(self.trainer, norms, transitions)
         return transitions
 
     def _end(self, status: str, error: str | None = None, **more: Any) -> None:
@@ -172,8 +184,12 @@ class Run:
     def _build_trainer(self, objects: dict[str, Any]) -> Trainer:
         experiment, keeper = self.experiment, self.keeper
         options, own_callbacks = experiment.config["trainer"], _as_list(objects["callbacks"])
+        fit_in(own_callbacks, self.folder)
+        several = experiment.hardware.world_size > 1
         callbacks = [
-            LambdaCallback(on_fit_start=self._record_launch),
+            LambdaCallback(
+                setup=self._defer_signals if several else None, on_fit_start=self._record_launch
+            ),
             FinishLine(experiment.length.steps),
             keeper.monitor,
             *own_callbacks,

@@ -1,11 +1,13 @@
 """`init_from`: a new run that starts from a checkpoint's weights."""
 
+import hashlib
+import warnings
 from pathlib import Path
 from typing import Any
 
 from orthores.data import ImageDataModule
 from orthores.errors import InputError
-from orthores.models.factory import heads_of
+from orthores.models.factory import attention_heads, output_layers
 from orthores.residual.site import policy_parameters
 from orthores.residual.spec import to_spec
 from orthores.storage.checkpoint import net_weights
@@ -20,7 +22,7 @@ def warm_start(
     """Load what fits, and return a report of what was not loaded and why."""
     stored, weights, net = checkpoint["orthores"], net_weights(checkpoint), model.net
     own, rules = net.state_dict(), policy_parameters(net)
-    in_head = {parameter for layer in heads_of(net) for parameter in layer.parameters()}
+    in_head = {parameter for layer in output_layers(net) for parameter in layer.parameters()}
     head = {name for name, parameter in net.named_parameters() if parameter in in_head}
     same_policy = stored["policy"] == to_spec(model.policy)
 
@@ -37,7 +39,7 @@ def warm_start(
 
     fresh = {name: reason for name in own if (reason := obstacle(name))}
     backbone = own.keys() - head - rules.keys()
-    other_heads = stored["architecture"].get("heads") != net.architecture.get("heads")
+    other_heads = attention_heads(stored["architecture"]) != attention_heads(net.architecture)
     if len(backbone & fresh.keys()) > len(backbone) / 2 or other_heads:
         raise InputError(
             f"{path} holds {stored['architecture']}, whose weights do not fit {net.architecture}"
@@ -45,8 +47,24 @@ def warm_start(
     net.load_state_dict(own | {name: weights[name] for name in own.keys() - fresh.keys()})
     return {
         "path": str(path),
+        "sha256": _sha256(path),
         "step": checkpoint["global_step"],
         "loaded": len(own) - len(fresh),
         "not_loaded": fresh
         | dict.fromkeys(sorted(weights.keys() - own.keys()), "not in the model"),
     }
+
+
+def warn_if_source_changed(report: dict[str, Any] | None) -> None:
+    """A run is known by the path that it started from, and a last.ckpt moves on."""
+    if report and (path := Path(report["path"])).is_file() and _sha256(path) != report["sha256"]:
+        warnings.warn(
+            f"{path} has changed since this run started from its step {report['step']}; to start "
+            "from the new weights, choose another --run_dir",
+            stacklevel=2,
+        )
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

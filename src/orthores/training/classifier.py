@@ -71,6 +71,7 @@ class ImageClassifier(LightningModule):
         self.decay_policy_parameters = decay_policy_parameters
         self.wants_compile, self.compiled = compile, False
         self.seed = torch.initial_seed() if seed is None else seed
+        self._seed_given = seed is not None
         self.length: RunLength | None = None  # None asks the Trainer
         self.last_scores: dict[str, float] = {}
         self._data: dict[str, Any] = {"classes": None, "preprocessing": None}
@@ -108,6 +109,13 @@ class ImageClassifier(LightningModule):
     def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
         """Class probabilities."""
         return self(batch if isinstance(batch, Tensor) else batch[0]).float().softmax(-1)
+
+    def on_validation_epoch_start(self) -> None:
+        # Weight averaging swaps in stale copies of a policy's gates.
+        if progress := find_sites(self.net)[0].progress:
+            advance(self.net, **vars(progress))
+
+    on_train_end = on_validation_epoch_start
 
     def on_validation_epoch_end(self) -> None:
         self._report("val")
@@ -158,6 +166,8 @@ class ImageClassifier(LightningModule):
                 "the rule on purpose, use init_from or orthores.load(path, policy=...)"
             )
         self._data = {name: stored[name] for name in self._data}
+        if not self._seed_given:
+            self.seed = self.hparams["seed"] = stored["progress"]["seed"]
         advance(self.net, **stored["progress"])
 
 

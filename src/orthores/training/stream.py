@@ -65,10 +65,8 @@ class StreamMonitor(Callback):
         if trainer.global_step % self.every_n_steps == 0:
             self._log(trainer, pl_module)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
-        if last_epoch or trainer.should_stop or trainer.global_step == trainer.max_steps:
-            self._log(trainer, pl_module)
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._log(trainer, pl_module)
 
     def _fixed_batch(self, trainer: Trainer, batch: Any) -> Any:
         datamodule = getattr(trainer, "datamodule", None)
