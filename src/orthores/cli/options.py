@@ -47,6 +47,7 @@ WITHHELD_CALLBACKS = {
 }
 DEFAULT_CLASSES = {"optimizer": "torch.optim.AdamW", "schedule": "WarmupCosine"}
 
+_Limit = int | float | None
 _Precision = Literal["auto", "32-true", "bf16-mixed", "16-mixed", 32, "bf16", 16]
 # Name: type, default and help, where they differ from Lightning's.
 _TRAINER_OPTIONS: dict[str, tuple[Any, Any, str]] = {
@@ -71,6 +72,11 @@ _TRAINER_OPTIONS: dict[str, tuple[Any, Any, str]] = {
         "Split each device's share of data.batch_size into this many passes. Null follows "
         "data.max_device_batch. The global batch stays the same.",
     ),
+    # With Lightning's own annotation, whether 1 reads as 1 or as 1.0 depends on import order.
+    "limit_train_batches": (_Limit, None, "Optimizer steps in an epoch, or a fraction of them."),
+    "limit_val_batches": (_Limit, None, "Validation batches on each device, or a fraction."),
+    "limit_test_batches": (_Limit, None, "Test batches on each device, or a fraction."),
+    "gradient_clip_val": (float | None, None, "Clip the gradient to this norm."),
     "sync_batchnorm": (bool | None, None, "Null is true on several GPUs. CPUs cannot."),
     "default_root_dir": (str, "runs", "Where a run folder is made when run_dir is not given."),
     "num_sanity_val_steps": (int, 0, "Validation batches to try before training."),
