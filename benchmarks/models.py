@@ -10,6 +10,7 @@ from torch.nn import functional
 import orthores
 from benchmarks.timing import Row, compare, run_from_command_line
 from orthores.policies import Linear, Orthogonal, Policy
+from orthores.runs.hardware import best_precision
 
 
 def ours(arch: str, policy: Policy) -> nn.Module:
@@ -63,18 +64,22 @@ def memory(device: torch.device) -> Iterator[Row]:
 
 
 def against_timm(device: torch.device) -> Iterator[Row]:
-    for name, mode in ("eager float32", {}), ("compiled float32", {"compiled": True}):
-        yield _against_timm(device, name, rounds=16, **mode)
+    yield _against_timm(device, "eager float32", batch=64, rounds=12)
+    yield _against_timm(device, "compiled float32", batch=64, rounds=12, compiled=True)
 
 
 def against_timm_bf16(device: torch.device) -> Iterator[Row]:
-    yield _against_timm(device, "compiled bf16", rounds=6, compiled=True, bf16=True)
+    native = best_precision(device) == "bf16-mixed"  # emulation is over ten times slower
+    name, batch, rounds = ("bf16", 64, 12) if native else ("emulated bf16", 4, 6)
+    yield _against_timm(device, f"compiled {name}", batch, rounds, compiled=True, bf16=True)
 
 
-def _against_timm(device: torch.device, name: str, rounds: int, **mode: bool) -> Row:
-    steps = [step(net, device, 64, **mode) for net in (ours("vit_s", Orthogonal()), timm_vit_s())]
-    ratio = compare(*steps, device=device, rounds=rounds)
-    return f"vit_s orthogonal step, {name}: time over timm's linear ViT", ratio
+def _against_timm(device: torch.device, name: str, batch: int, rounds: int, **mode: bool) -> Row:
+    nets = ours("vit_s", Orthogonal()), timm_vit_s()
+    ratio = compare(
+        *(step(net, device, batch, **mode) for net in nets), device=device, rounds=rounds
+    )
+    return f"vit_s orthogonal step, {name}, batch {batch}: time over timm's linear ViT", ratio
 
 
 def against_linear(device: torch.device) -> Iterator[Row]:
@@ -83,9 +88,31 @@ def against_linear(device: torch.device) -> Iterator[Row]:
         steps = [
             step(ours(arch, p), device, batch, compiled=True) for p in (Orthogonal(), Linear())
         ]
-        ratio = compare(*steps, device=device, rounds=16)
+        ratio = compare(*steps, device=device, rounds=12)
         yield f"{arch} orthogonal step, compiled, batch {batch}: time over linear", ratio
 
 
+def choices(device: torch.device) -> Iterator[Row]:
+    """Whether what `fit` turns on pays."""
+    torch.compiler.reset()
+    eager, compiled, contiguous = (ours("resnetv2_34", Orthogonal()) for _ in range(3))
+    contiguous.channels_last = False
+    base, other = step(eager, device, 32), step(contiguous, device, 32)
+    yield (
+        "resnetv2_34 step, channels-last: time over NCHW",
+        compare(base, other, device=device, rounds=4),
+    )
+    other = step(compiled, device, 32, compiled=True)
+    yield (
+        "resnetv2_34 step, compiled: time over eager",
+        compare(other, base, device=device, rounds=4),
+    )
+    fused, stock = (torch.optim.AdamW(eager.parameters(), fused=f).step for f in (True, None))
+    yield (
+        "resnetv2_34 AdamW step, fused: time over default",
+        compare(fused, stock, device=device, rounds=10),
+    )
+
+
 if __name__ == "__main__":
-    run_from_command_line(memory, against_timm, against_timm_bf16, against_linear)
+    run_from_command_line(memory, against_timm, against_timm_bf16, against_linear, choices)

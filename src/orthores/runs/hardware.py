@@ -66,7 +66,7 @@ def resolve_hardware(trainer: dict[str, Any]) -> Hardware:
     return Hardware(
         device=device,
         world_size=world_size,
-        precision=_best_precision(device) if precision == "auto" else precision,
+        precision=best_precision(device) if precision == "auto" else precision,
         sync_batchnorm=can_sync and trainer["sync_batchnorm"] is not False,
         trainer_options=options | {"plugins": [environment]},
     )
@@ -91,7 +91,7 @@ def _launcher() -> tuple[environments.ClusterEnvironment, dict[str, int]]:
     return environments.LightningEnvironment(), {"devices": 1, "num_nodes": 1}
 
 
-def _best_precision(device: torch.device) -> str:
+def best_precision(device: torch.device) -> str:
     """bf16 where the hardware computes in it. Emulated, it is slower than the alternatives."""
     if device.type == "cuda":
         native = torch.cuda.get_device_capability(device)[0] >= 8 or torch.version.hip is not None
