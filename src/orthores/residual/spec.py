@@ -119,7 +119,7 @@ def _typed(value: Any, hint: Any, where: str) -> Any:
     return value
 
 
-def _subclasses(cls: type) -> Iterator[type[Policy]]:
+def _subclasses(cls: Any) -> Iterator[type[Policy]]:
     for subclass in reversed(cls.__subclasses__()):  # newest first: notebook cells get rerun
         yield subclass
         yield from _subclasses(subclass)
