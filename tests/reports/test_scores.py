@@ -136,3 +136,22 @@ def test_published_value_needs_the_whole_data_set(tmp_path, recipe):
     path = write_run(tmp_path / "run", "Orthogonal", settings=recipe) / "result.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"data_complete": False}))
     assert "Published mean" not in scores(tmp_path)["Orthogonal"]
+
+
+def test_loose_runs_on_other_images_are_never_averaged(tmp_path):
+    for seed, (images, base) in enumerate([("flowers", 10), ("pets", 80)]):
+        for policy, gain in ("Linear", 0), ("Orthogonal", 1):
+            settings = {"data.name": "folder", "data.fingerprint": images}
+            write_run(tmp_path / images / policy, policy, seed, base + gain, settings=settings)
+    rows = rows_of(score_table(read_comparison(tmp_path)))
+    assert [row["Score mean"] for row in rows] == ["10.0", "11.0", "80.0", "81.0"]
+    assert rows[2]["Setting"] == "data.fingerprint=pets"
+
+
+def test_runs_are_alike_when_fit_finds_them_alike(tmp_path):
+    limit = "trainer.limit_train_batches"
+    write_run(tmp_path / "old", settings={limit: 1.0})
+    write_run(tmp_path / "new", seed=1, settings={limit: 1.0, "an.option.added.later": False})
+    write_run(tmp_path / "one_batch", seed=2, settings={limit: 1})
+    found = {arm: row["n"] for arm, row in scores(tmp_path).items()}
+    assert found == {f"{limit}=1": "1", f"{limit}=1.0": "2"}

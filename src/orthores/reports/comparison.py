@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from orthores.config.settings import differences
 from orthores.reports.run import Run, policy_class
 
 __all__: list[str] = []
@@ -79,7 +80,13 @@ class Comparison:
 def differing_keys(settings: Iterable[dict[str, Any]]) -> list[str]:
     """The keys, the seed apart, on which some of these disagree."""
     first, *others = list(settings) or [{}]
-    keys = {k for other in others for k in first.keys() | other if first.get(k) != other.get(k)}
+    keys = {
+        key
+        for other in others
+        for key in first.keys() | other
+        # By fit's own rule, so that a run which the sweep takes for done is counted here too.
+        if differences({key: first.get(key)}, {key: other.get(key)})
+    }
     return sorted(keys - {"seed_everything"})
 
 

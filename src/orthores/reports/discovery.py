@@ -107,6 +107,9 @@ def _add_loose_runs(found: Comparison, runs: list[Run]) -> None:
         by_policy = _partition(members, lambda run: run.result["label"]["policy"])
         split = {k for same in by_policy.values() for k in differing_keys(r.settings for r in same)}
         keys = sorted(key for key in split if not is_under(key, _DERIVED))
+        alike = _partition(members, lambda run, keys=keys: _describe(run, keys))
+        if any(map(_mixes_images, alike.values())):  # as two sets of class folders do
+            keys.append("data.fingerprint")
         prefix = family if len(families) > 1 or found.groups else ""
         parts = _partition(members, lambda run, keys=keys: _describe(run, keys))
         if len(by_policy) == 1 and keys:  # one policy: those settings are what is compared
@@ -123,6 +126,11 @@ def _partition(runs: list[Run], name_of: Any) -> dict[str, list[Run]]:
     for run in runs:
         parts[name_of(run)].append(run)
     return parts
+
+
+def _mixes_images(runs: list[Run]) -> bool:
+    pairs = {(run.result["label"]["policy"], run.settings.get("data.fingerprint")) for run in runs}
+    return len(pairs) > len({policy for policy, _ in pairs})
 
 
 def _describe(run: Run, keys: list[str]) -> str:
