@@ -154,3 +154,27 @@ def test_resources():
         "slurm_mail_user": "a@b",
         "slurm_setup": ["module load cuda"],
     }
+
+
+def test_resources_reach_the_job_script_as_typed():
+    from submitit.slurm.slurm import _make_sbatch_string
+
+    found = slurm.parse_resources(["setup=module load cuda", "account=0123", "constraint=[a|b]"])
+    options = {key[6:]: value for key, value in found.items() if key.startswith("slurm_")}
+    script = _make_sbatch_string("true", "logs", **options).splitlines()
+    assert {"module load cuda", "#SBATCH --account=0123"} <= set(script)
+    assert "#SBATCH --constraint='[a|b]'" in script
+
+
+def test_arms_may_differ_in_their_data_alone_before_it_is_opened(tmp_path):
+    (tmp_path / "study.yaml").write_text("arms: {a: {data.root: pets}, b: {data.root: flowers}}")
+
+    def planned(*overrides):
+        study = read_study(tmp_path / "study.yaml")
+        return plan_sweep(
+            study, tmp_path, lambda *_, **__: {}, overrides=overrides, load_data=False
+        )
+
+    assert (len(planned().runs), planned().warnings) == (2, [])
+    with pytest.raises(InputError, match="a and b come to the same settings"):
+        planned("--data.root", "birds")

@@ -84,3 +84,24 @@ def test_any_name_gets_a_safe_folder_of_its_own(read):
 def test_mistakes_name_the_file_and_the_cause(read, text, message):
     with pytest.raises(InputError, match=f"study.yaml.*{message}"):
         read(text)
+
+
+@pytest.mark.parametrize(
+    "grid",
+    [
+        "{optimizer.lr: [1e-3], size: {small: {}, big: {optimizer.lr: 5e-4}}}",
+        "{model.policy.eps: [1e-3], rule: {big: {model.policy: Orthogonal}}}",
+    ],
+)
+def test_a_later_axis_may_not_make_a_listed_name_false(read, grid):
+    with pytest.raises(InputError, match=r"big would overrule the grid value \w+=0.001"):
+        read(f"settings: {{model.policy: Orthogonal}}\ngrid: {grid}")
+
+
+def test_settings_may_not_undo_all_of_an_arms_file(read, tmp_path):
+    study = "settings: {model.policy: Stochastic}\narms: {linear: {base: arm.yaml}, half: {}}"
+    (tmp_path / "arm.yaml").write_text("model: {policy: Linear}")
+    with pytest.raises(InputError, match=r"arms\.linear\.base: settings overrules all"):
+        read(study)
+    (tmp_path / "arm.yaml").write_text("model: {policy: Linear, width: 8}")
+    assert len(read(study).cells) == 2

@@ -103,7 +103,7 @@ def plan_sweep(
         except InputError as error:
             raise InputError(f"{study.path}: {cell.name}: {error}") from error
         checked.append((cell, settings))
-    warnings += _check_distinct(study, checked)
+    warnings += _check_distinct(study, checked, overrides)
     runs = []
     for cell, settings in checked:
         unknown = () if load_data else _unknown_settings([*cell.args, *overrides])
@@ -167,12 +167,16 @@ def _check_overrides(cells: list[Cell], flags: list[str]) -> list[str]:
     return warnings
 
 
-def _check_distinct(study: Study, checked: list[tuple[Cell, dict[str, Any]]]) -> list[str]:
+def _check_distinct(
+    study: Study, checked: list[tuple[Cell, dict[str, Any]]], overrides: Sequence[str]
+) -> list[str]:
     first: dict[str, Cell] = {}
     twins: dict[tuple[tuple[str, ...], str], Cell] = {}
     repeats = []
     for cell, settings in checked:
-        identity = repr(sorted(settings.items()))
+        # The root is no setting, but all that tells two sets apart until their pixels are read.
+        given = {entry.key: entry.value for entry in read_arguments([*cell.args, *overrides])}
+        identity = repr((sorted(settings.items()), given.get("data.root")))
         twin = twins.setdefault((cell.group, identity), cell)
         if twin is not cell:
             raise InputError(

@@ -20,6 +20,9 @@ __all__: list[str] = []
 
 _DEFAULTS = {"name": "orthores", "timeout_min": 240, "stderr_to_stdout": True}
 _UNPREFIXED = (*_DEFAULTS, "mem_gb", "cpus_per_task", "gpus_per_node")
+_LISTS = ("setup", "teardown", "srun_args")
+# As YAML, the account 0123 would lose its zero and the constraint [a|b] would become a list.
+_TEXTS = ("account", "comment", "constraint", "partition", "qos", "wckey")
 _MAX_REQUEUES = 100
 _POLL_SECONDS = {"slurm": 15.0, "local": 0.2}
 
@@ -69,11 +72,19 @@ def parse_resources(words: list[str]) -> dict[str, Any]:
             raise InputError(f"--slurm {key}: each run is one task on one node")
         if key == "time":
             raise InputError("--slurm time: give the limit in minutes, as timeout_min")
-        value = parse_yaml(text, f"--slurm {key}")
+        value = _resource_value(key, text)
         if key in _UNPREFIXED[1:] and not isinstance(value, int | float):
             raise InputError(f"--slurm {key}: expected a number, not {text!r}")
         resources[key if key in _UNPREFIXED else f"slurm_{key}"] = value
     return resources
+
+
+def _resource_value(key: str, text: str) -> Any:
+    if key in _LISTS and not text.startswith("["):
+        return [text]
+    if key in _TEXTS:
+        return text
+    return parse_yaml(text, f"--slurm {key}")
 
 
 def create_executor(out: Path, resources: dict[str, Any], *, cluster: str = "slurm") -> Any:

@@ -88,6 +88,8 @@ def read_study(name: str | Path) -> Study:
 
     points = [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]
     points = _without_excluded(points, content.get("exclude", []), path)
+    for point in points:
+        _refuse_false_names(shared, point, path)
     return Study(
         path=path,
         title=str(content.get("title", path.stem)),
@@ -217,6 +219,34 @@ def _arguments(shared: Choice, point: dict[str, Choice]) -> tuple[str, ...]:
         for key, value in choice.settings.items():
             args += [f"--{key}", _word(value)]
     return tuple(map(str, args))
+
+
+def _refuse_false_names(shared: Choice, point: dict[str, Choice], path: Path) -> None:
+    """Later settings win, but not over all that a name stands for."""
+    grid = [choice for axis, choice in point.items() if axis != ARM]
+    for index, choice in enumerate(grid):
+        for later in grid[index + 1 :] if choice.listed else ():
+            if all(_is_undone(key, later) for key in choice.settings):
+                raise InputError(
+                    f"{path}: grid: {later.name} would overrule the grid value {choice.name}; "
+                    "put its axis first, or take that option out of it"
+                )
+    arm = point.get(ARM)
+    if arm and arm.files and not arm.settings:
+        keys = keys_set_by(arm)
+        if keys and all(_is_undone(key, shared) for key in keys):
+            raise InputError(
+                f"{path}: arms.{arm.name}.base: settings overrules all that it sets "
+                f"({', '.join(sorted(keys))}); give those options in the arm itself"
+            )
+
+
+def _is_undone(key: str, later: Choice) -> bool:
+    """Naming a policy's class also drops the options given before."""
+    return any(
+        key == other or (other.startswith("model.policy") and key.startswith(f"{other}."))
+        for other in later.settings
+    )
 
 
 def _word(value: Any) -> str:
