@@ -139,7 +139,7 @@ def create_model(
             given.setdefault("patch_size", 16 if large else max(4, image_size // 8))
         else:
             given.setdefault("stem", "imagenet" if large else "small")
-        arguments = dict(_SIZES[arch] | shape | given, checkpointing=checkpointing)
+        arguments: dict[str, Any] = _SIZES[arch] | shape | given | {"checkpointing": checkpointing}
         arguments.pop("init", None)
         if family == "resnetv2":
             del arguments["image_size"]
