@@ -175,3 +175,41 @@ def test_validation_is_the_same_cached_or_not(root):
     lazy = opened("folder", root, image_size=12, augment=Augmentation(crop="resized"))
     assert (cached.in_memory, lazy.in_memory) == (True, False)
     assert identities(cached.val_dataloader()) == identities(lazy.val_dataloader())
+
+
+@pytest.mark.parametrize("names", [("training_set", "test_set"), ("TrainData", "seg-val")])
+def test_splits_under_other_names_are_not_taken_for_classes(tmp_path, names):
+    for name in names:
+        for kind in "cat", "dog":
+            put(tmp_path / "set" / name / kind / "0.png", png(PIXELS))
+    with pytest.raises(InputError, match=f"{names[0]} and {names[1]} look like splits"):
+        opened("folder", tmp_path / "set")
+
+
+def test_splits_inside_each_class_get_a_warning(tmp_path):
+    for name in "train", "val":
+        for kind in "train_station", "valley":
+            put(tmp_path / "set" / kind / name / "0.png", png(PIXELS))
+    with pytest.warns(UserWarning, match="pooled and divided anew"):
+        assert opened("folder", tmp_path / "set").classes == ["train_station", "valley"]
+
+
+def test_a_broken_link_to_a_folder_of_images_is_named(tmp_path):
+    for name in "train", "val":
+        for kind in "cat", "dog":
+            put(tmp_path / "set" / name / kind / "0.png", png(PIXELS))
+    (tmp_path / "set/val/cat/more").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(InputError, match="cat/more: cannot read"):
+        opened("folder", tmp_path / "set")
+
+
+def test_flat_splits_are_refused_but_not_classes_that_sound_like_them(tmp_path):
+    for name in "train_images", "test_images":
+        put(tmp_path / "flat" / name / "0.png", png(PIXELS))
+    with pytest.raises(InputError, match="look like splits"):
+        opened("folder", tmp_path / "flat")
+    names = ["cat", "dog", "test_tube", "train_station"]
+    for name in names:
+        for index in range(2):
+            put(tmp_path / "things" / name / f"{index}.png", png(PIXELS))
+    assert opened("folder", tmp_path / "things").classes == names

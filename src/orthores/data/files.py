@@ -35,6 +35,12 @@ def _is_image(entry: os.DirEntry[str]) -> bool:
     return entry.is_file() and has_image_header(entry.path)
 
 
+def _is_lost(entry: os.DirEntry[str]) -> bool:
+    """A broken link that may have led to an image or to a folder of them."""
+    other = entry.name.rpartition(".")[2].lower() in _OTHER_SUFFIXES
+    return entry.is_symlink() and not other and not Path(entry.path).exists()
+
+
 def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as scan:
@@ -70,7 +76,7 @@ def images_below(folder: Path, _parents: tuple[Path, ...] = ()) -> Iterator[str]
     for entry in _entries(folder):
         if entry.is_dir():
             yield from images_below(Path(entry.path), (*_parents, real))
-        elif _is_image(entry):
+        elif _is_image(entry) or _is_lost(entry):
             yield entry.path
 
 

@@ -1,5 +1,6 @@
 """The user's own class folders."""
 
+import re
 import warnings
 from contextlib import suppress
 from functools import partial
@@ -9,6 +10,7 @@ from orthores.data.catalog import Catalog, SplitReaders
 from orthores.data.datamodule import ImageDataModule
 from orthores.data.files import subfolders
 from orthores.data.readers.folders import (
+    SPLIT_ALIASES,
     find_class_folders,
     is_flat,
     read_class_folders,
@@ -23,6 +25,10 @@ _PHOTO_SIZE = 224
 _MAX_CACHED_SIZE = 128
 _MAX_CACHED_BYTES = 2 << 30
 _SIZE_SAMPLES = 16
+_SPLIT_WORDS = [
+    re.compile(rf"(?<![a-z])({words})(set|data)?(?![a-z])")
+    for words in ("train|training", "val|valid|validation|test|testing|eval|dev")
+]
 
 
 class FolderDataModule(ImageDataModule):
@@ -39,6 +45,7 @@ class FolderDataModule(ImageDataModule):
         folder = _data_folder(root)
         readers = find_class_folders(folder)
         if not readers:
+            _check_children_are_classes(folder)
             return {"train": partial(read_class_folders, folder, training=True)}
         splits = split_folders(folder)
         if "test" in splits and "test" not in readers:
@@ -83,6 +90,30 @@ def _data_folder(root: Path) -> Path:
     if len(children) == 1 and not is_flat(children[0]):
         return _data_folder(children[0])
     return inside[0] if inside else root
+
+
+def _check_children_are_classes(folder: Path) -> None:
+    """Images count at any depth, so splits under other names would pass for two classes."""
+    children = subfolders(folder)
+    train, val = (
+        next((c for c in children if word.search(c.name.lower())), None) for word in _SPLIT_WORDS
+    )
+    # Among many flat folders, train_station and test_tube are classes.
+    if train and val and train != val and (len(children) <= 3 or not is_flat(train)):
+        raise InputError(
+            f"{folder}: {train.name} and {val.name} look like splits, but would be taken for "
+            "classes; rename them to train and val"
+        )
+    if children and all(_holds_splits(child) for child in children):
+        warnings.warn(
+            f"{folder}: the splits inside each class are pooled and divided anew; to keep them, "
+            "arrange the images as train/CLASS and val/CLASS",
+            stacklevel=3,
+        )
+
+
+def _holds_splits(folder: Path) -> bool:
+    return sum(child.name.lower() in SPLIT_ALIASES for child in subfolders(folder)) > 1
 
 
 def _common_side(split: Split) -> int | None:
