@@ -70,6 +70,7 @@ def test_any_name_gets_a_safe_folder_of_its_own(read):
         (ARMS + "base: absent.yaml", "no such config file"),
         (ARMS + "exclude: [c]", "matches none of a, b"),
         (ARMS + "exclude: ['*']", "leaves no run"),
+        (ARMS + "settings: {ckpt_path: best.ckpt}", "use init_from"),
         (ARMS + "settings: {run_dir: here}", "use --out"),
         (ARMS + "grid: {seed_everything: [0, 1]}", "use seeds"),
         (ARMS + "grid: {optimizer.lr: 0.1}", "grid.optimizer.lr: expected a list"),
