@@ -222,3 +222,13 @@ def test_check_data_counts_draws_and_names_every_unreadable_file(name, tmp_path)
     assert len(broken) == 4
     assert all(f"{path}: the file is empty" in text for path in broken)
     assert "unknown to the training split: 'elk'" in text
+
+
+def test_sets_read_batch_by_batch_differ_by_their_pixels(tmp_path):
+    for name in "clean", "noisy":
+        write_tiny_dataset("imagenet", tmp_path / name)
+    clean = opened("imagenet", tmp_path / "clean").fingerprint
+    assert opened("imagenet", tmp_path / "noisy").fingerprint == clean
+    for path in (tmp_path / "noisy").rglob("*.JPEG"):
+        Image.open(path).rotate(90).save(path)
+    assert opened("imagenet", tmp_path / "noisy").fingerprint != clean

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from orthores.data.options import DataOptions
-from orthores.data.sources import ImageArray
 from orthores.data.splits import Split, hold_out, take_subset
 from orthores.errors import InputError
 
@@ -28,8 +27,7 @@ class Catalog:
     def fingerprint(self) -> str:
         digest = hashlib.sha256(json.dumps(self.classes).encode())
         for name, split in sorted(self.splits.items()):
-            pixels = split.images.stamp() if isinstance(split.images, ImageArray) else ""
-            digest.update(f"{name} {len(split)} {pixels}".encode())
+            digest.update(f"{name} {len(split)} {split.images.content_digest()}".encode())
             digest.update(split.rows.astype("<i8").tobytes() + split.labels.astype("<i8").tobytes())
         return digest.hexdigest()[:16]
 

@@ -4,6 +4,7 @@ import hashlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -12,8 +13,11 @@ from PIL import Image
 
 from orthores.data.decoding import read_image
 from orthores.data.files import stamp_files
+from orthores.errors import InputError
 
 __all__: list[str] = []
+
+_SAMPLED_IMAGES = 32
 
 
 class PackedNames:
@@ -47,6 +51,14 @@ class ImageSource(ABC):
     @abstractmethod
     def stamp(self) -> str:
         """A cheap digest that changes whenever the images may have."""
+
+    def content_digest(self) -> str:
+        """Tells sets apart wherever they lie. It reads a sample, since a set may be huge."""
+        digest, count = hashlib.sha256(), min(len(self), _SAMPLED_IMAGES)
+        for position in range(count):
+            with suppress(InputError):  # reported where the image is needed
+                digest.update(self.open(position * len(self) // count).tobytes())
+        return digest.hexdigest()
 
 
 class ImageFiles(ImageSource):
@@ -83,6 +95,8 @@ class ImageArray(ImageSource):
 
     def stamp(self) -> str:
         return self._digest
+
+    content_digest = stamp
 
     @cached_property
     def _digest(self) -> str:
