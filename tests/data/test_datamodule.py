@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision import transforms
 
 from orthores.data import (
@@ -229,6 +229,6 @@ def test_sets_read_batch_by_batch_differ_by_their_pixels(tmp_path):
         write_tiny_dataset("imagenet", tmp_path / name)
     clean = opened("imagenet", tmp_path / "clean").fingerprint
     assert opened("imagenet", tmp_path / "noisy").fingerprint == clean
-    for path in (tmp_path / "noisy").rglob("*.JPEG"):
-        Image.open(path).rotate(90).save(path)
+    for path in (tmp_path / "noisy").glob("*/*/*.*"):
+        ImageOps.invert(Image.open(path)).save(path)
     assert opened("imagenet", tmp_path / "noisy").fingerprint != clean
