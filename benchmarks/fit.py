@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -111,16 +110,19 @@ def whole_fit(device: torch.device) -> Iterator[Row]:
     )
 
 
+# A child's peak memory starts at its parent's, so a small process starts the run and reports it.
+_REPORT_PEAK = """
+import resource, subprocess, sys
+subprocess.run([sys.executable, "-m", "orthores", *sys.argv[1:]], stdout=sys.stderr, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
 def _launch(arguments: list[str]) -> tuple[float, float]:
     """Wall clock in seconds, and peak memory in MiB."""
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "orthores", *arguments], stdout=sys.stderr)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit("fit failed")
-    return time.perf_counter() - start, usage.ru_maxrss / (
-        2**20 if sys.platform == "darwin" else 2**10
-    )
+    peak = int(subprocess.check_output([sys.executable, "-c", _REPORT_PEAK, *arguments]))
+    return time.perf_counter() - start, peak / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def scaling(device: torch.device) -> Iterator[Row]:

@@ -21,6 +21,7 @@ from orthores.training import (
     StreamMonitor,
     ViTClassifier,
     WarmupCosine,
+    compiling,
 )
 from orthores.training.scores import Scores
 from tests.tiny import SHAPES, images, tiny_model
@@ -121,3 +122,13 @@ def test_a_limited_run_under_a_stock_trainer_and_its_checkpoint(tmp_path, capsys
     resumed = ResNetClassifier("resnetv2_18", **options)
     resumed.on_load_checkpoint(torch.load(path, weights_only=True))
     assert resumed.seed == 5
+
+
+@pytest.mark.parametrize(
+    ("arch", "steps", "expected"),
+    [("vit_nano", 2000, True), ("vit_nano", 1999, False), ("resnetv2_18", 2000, False)],
+)
+def test_compile_auto_on_a_cpu(monkeypatch, arch, steps, expected):
+    monkeypatch.setattr(compiling, "_compiler_works", lambda device: True)
+    net, cpu = tiny_model(arch, Linear()), torch.device("cpu")
+    assert compiling.compile_if_wanted(net, "auto", device=cpu, steps=steps) == expected

@@ -6,6 +6,8 @@ from typing import Literal
 import torch
 from torch import nn
 
+from orthores.residual.site import find_sites
+
 __all__: list[str] = []
 
 Compile = bool | Literal["auto"]
@@ -17,7 +19,10 @@ _MIN_STEPS = 2000
 def compile_if_wanted(net: nn.Module, wanted: Compile, *, device: torch.device, steps: int) -> bool:
     """Compile in place, which keeps the state dict's keys. Returns whether it did."""
     if wanted == "auto":
-        wanted = steps >= _MIN_STEPS and device.type in ("cpu", "cuda")
+        # On a CPU, convolutions leave the compiler nothing to gain.
+        gains_on_cpu = any(site.info.kind != "conv" for site in find_sites(net))
+        gains = device.type == "cuda" or (device.type == "cpu" and gains_on_cpu)
+        wanted = gains and steps >= _MIN_STEPS
     if not wanted or not _compiler_works(device):
         return False
     net.compile(dynamic=False)
