@@ -12,7 +12,7 @@ __all__: list[str] = []
 
 Compile = bool | Literal["auto"]
 
-# Compiling takes a minute or more, which a shorter run does not win back.
+# Compiling takes tens of seconds or more, which a short run does not win back.
 _MIN_STEPS = 2000
 
 
