@@ -71,7 +71,7 @@ def build_experiment(cli: ConfigCLI, *, load_data: bool = True, weights: bool = 
             images = min(round(images * (1 - data.options.holdout)), data.options.subset or images)
             size = data.options.image_size or data.native_size
         data.plan = plan = _plan_batches(data, images, hardware.world_size, trainer)
-        length = _run_length(trainer, plan)
+        length = RunLength.within(plan.steps_per_epoch, trainer["max_epochs"], trainer["max_steps"])
     model = _build_model(cli, classes, size, weights)
     model.length = length
     with blaming(cli):
@@ -137,11 +137,6 @@ def _plan_batches(
             raise InputError(f"trainer.limit_train_batches: {limit} leaves no step in an epoch")
         plan = replace(plan, steps_per_epoch=min(steps, plan.steps_per_epoch))
     return plan
-
-
-def _run_length(trainer: dict[str, Any], plan: BatchPlan) -> RunLength:
-    limits = (trainer["max_epochs"] or -1) * plan.steps_per_epoch, trainer["max_steps"]
-    return RunLength(min(limit for limit in limits if limit > 0), plan.steps_per_epoch)
 
 
 def _build_model(cli: ConfigCLI, classes: int, image_size: int, weights: bool) -> ImageClassifier:

@@ -1,7 +1,6 @@
 """What result.json and launches.json say."""
 
 import json
-import math
 import os
 import platform
 import shlex
@@ -30,7 +29,7 @@ def summarise(validations: Sequence[dict[str, float]]) -> dict[str, Any]:
     """The last, the best, and the mean of the five best validations, which is the paper's score."""
 
     def column(name: str) -> list[float]:
-        return [v[name] for v in validations if math.isfinite(v[name])]
+        return [v[name] for v in validations]
 
     def best5(name: str) -> float | None:
         return statistics.fmean(sorted(column(name))[-5:]) if validations else None

@@ -88,7 +88,4 @@ def length_of(trainer: Trainer) -> RunLength:
         batches, limit = len(datamodule.train_dataloader()), trainer.limit_train_batches
         batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
     per_epoch = math.ceil(batches / trainer.accumulate_grad_batches)
-    limits = [n for n in ((trainer.max_epochs or -1) * per_epoch, trainer.max_steps) if n > 0]
-    if not limits:
-        raise InputError("the schedule needs the run's length: set max_epochs or max_steps")
-    return RunLength(min(limits), per_epoch)
+    return RunLength.within(per_epoch, trainer.max_epochs, trainer.max_steps)

@@ -15,6 +15,14 @@ class RunLength:
     steps: int
     steps_per_epoch: int
 
+    @classmethod
+    def within(cls, steps_per_epoch: int, max_epochs: int | None, max_steps: int) -> "RunLength":
+        """The shorter of a Trainer's two limits, where None and -1 mean no limit."""
+        limits = [n for n in ((max_epochs or -1) * steps_per_epoch, max_steps) if n > 0]
+        if not limits:
+            raise InputError("the schedule needs the run's length: set max_epochs or max_steps")
+        return cls(min(limits), steps_per_epoch)
+
     @property
     def epochs(self) -> int:
         return math.ceil(self.steps / self.steps_per_epoch)
