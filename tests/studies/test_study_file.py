@@ -1,7 +1,8 @@
 import pytest
 
 from orthores.errors import InputError
-from orthores.studies.study import keys_set_by, read_study
+from orthores.studies.cells import keys_set_by
+from orthores.studies.study import read_study
 
 ARMS = "arms: {a: {model.policy: Linear}, b: {model.policy: Orthogonal}}\n"
 

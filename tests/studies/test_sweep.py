@@ -87,6 +87,11 @@ def test_runs_come_seed_by_seed(sweep, capsys):
         ("  again: {model.policy: Linear}", [], "linear and again come to the same settings"),
         ("", ["--model.policy", "Linear"], "come to the same settings"),
         ("grid: {optimizer.lr: [0.1, 0.2]}", ["--optimizer.lr=1"], "overrule the grid value"),
+        (
+            "grid: {optimizer.eps: [1e-6], kind: {sgd: {optimizer: SGD}}}",
+            [],
+            "has no optimizer.eps, so eps=1e-06 would be a false name",
+        ),
         ("", ["--seed_everything", "1"], "--seeds"),
         ("", ["--only", "other"], "matches none of linear, orthogonal"),
         ("", ["--jobs", "0"], "1 or more"),

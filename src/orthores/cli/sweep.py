@@ -12,10 +12,11 @@ from filelock import FileLock, Timeout
 from orthores.cli.experiment import check_fit
 from orthores.cli.report import report_on, tolerate_any_text
 from orthores.errors import InputError
+from orthores.storage.run_folder import FINISHED
 from orthores.studies import slurm
 from orthores.studies.local import run_locally, visible_gpus
 from orthores.studies.manifest import write_manifest
-from orthores.studies.plan import FINISHED, Plan, Run, changes, plan_sweep, refuse_changed_runs
+from orthores.studies.plan import Plan, Run, changes, plan_sweep, refuse_changed_runs
 from orthores.studies.study import parse_seeds, read_study
 
 __all__: list[str] = []

@@ -6,7 +6,7 @@ from typing import Any
 from orthores.config.settings import differences
 from orthores.errors import InputError
 from orthores.storage.checkpoint import read_checkpoint
-from orthores.storage.run_folder import RunFolder
+from orthores.storage.run_folder import FINISHED, RunFolder
 
 __all__: list[str] = []
 
@@ -14,7 +14,7 @@ __all__: list[str] = []
 def finished_result(folder: RunFolder, settings: dict[str, Any]) -> dict[str, Any] | None:
     """The result of this same run, if it has already ended."""
     result = folder.read_result() if folder.result.exists() else None
-    if result is None or result["status"] not in ("done", "diverged"):
+    if result is None or result["status"] not in FINISHED:
         return None
     _refuse_changes(folder, result["settings"], settings)
     if result["status"] == "done":

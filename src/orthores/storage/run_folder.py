@@ -16,6 +16,7 @@ from orthores.storage.versions import check_format_version
 __all__: list[str] = []
 
 RUN_VERSION = 1
+FINISHED = ("done", "diverged")  # the statuses from which a run does not go on
 
 
 class RunFolder:

@@ -6,8 +6,8 @@ from typing import Any
 from orthores.errors import InputError
 from orthores.storage.atomic import write_json
 from orthores.storage.versions import check_format_version
+from orthores.studies.cells import keys_set_by
 from orthores.studies.plan import Plan, Run
-from orthores.studies.study import keys_set_by
 
 __all__: list[str] = []
 

@@ -10,12 +10,12 @@ from tqdm import tqdm
 from orthores.config.layers import read_arguments
 from orthores.config.settings import differences
 from orthores.errors import InputError
-from orthores.storage.run_folder import RunFolder
-from orthores.studies.study import MAX_RUNS, Cell, Study, keys_set_by, matching, refuse_sweep_option
+from orthores.storage.run_folder import FINISHED, RunFolder
+from orthores.studies import names
+from orthores.studies.cells import Cell
+from orthores.studies.study import MAX_RUNS, Study, matching, refuse_sweep_option
 
 __all__: list[str] = []
-
-FINISHED = ("done", "diverged")
 
 # Known only once the data is open and the run's own devices are counted.
 _FOUND_AT_START = (
@@ -88,22 +88,23 @@ def plan_sweep(
     """Check every run, and write nothing. Runs come seed by seed, so any part is balanced."""
     for flag in overrides[::2]:
         refuse_sweep_option(flag[2:], flag)
-    names = [cell.name for cell in study.cells]
-    chosen = {name for pattern in only for name in matching(names, pattern, "--only")}
+    everything = [cell.name for cell in study.cells]
+    chosen = {name for pattern in only for name in matching(everything, pattern, "--only")}
     cells = [cell for cell in study.cells if not only or cell.name in chosen]
     seeds = seeds or study.seeds
     if len(cells) * len(seeds) > MAX_RUNS:
         raise InputError(f"--seeds: more runs than the limit of {MAX_RUNS:,}")
-    warnings = _check_overrides(cells, [entry.key for entry in read_arguments(overrides)])
+    warnings = names.check_overrides(cells, [entry.key for entry in read_arguments(overrides)])
 
     checked = []
     for cell in tqdm(cells, desc="checking", unit="arm", disable=None, leave=False):
         try:
             settings = check_fit(_fit_arguments(cell, overrides, seeds[0]), load_data=load_data)
+            names.refuse_dropped_values(cell, settings)
         except InputError as error:
             raise InputError(f"{study.path}: {cell.name}: {error}") from error
         checked.append((cell, settings))
-    warnings += _check_distinct(study, checked, overrides)
+    warnings += names.check_distinct(study.path, checked, overrides)
     runs = []
     for cell, settings in checked:
         unknown = () if load_data else _unknown_settings([*cell.args, *overrides])
@@ -143,49 +144,3 @@ def refuse_changed_runs(plan: Plan) -> None:
 
 def _fit_arguments(cell: Cell, overrides: Sequence[str], seed: int) -> list[str]:
     return [*cell.args, *overrides, "--seed_everything", str(seed)]
-
-
-def _check_overrides(cells: list[Cell], flags: list[str]) -> list[str]:
-    """An override must not quietly turn a name into a lie."""
-    warnings = []
-    choices = {(axis, c.name): c for cell in cells for axis, c in cell.choices.items()}
-    keys = {place: keys_set_by(choice) for place, choice in choices.items()}
-    for flag in dict.fromkeys(flags):
-        hit = [
-            choice
-            for place, choice in choices.items()
-            if any(key == flag or key.startswith(f"{flag}.") for key in keys[place])
-        ]
-        if listed := [choice.name for choice in hit if choice.listed]:
-            raise InputError(
-                f"--{flag} would overrule the grid value {listed[0]}; choose among the grid's "
-                "values with --only, or edit the study"
-            )
-        if hit:
-            names = ", ".join(c.name for c in hit[:4]) + (", ..." if len(hit) > 4 else "")
-            warnings.append(f"--{flag} overrules what the study sets for {names}")
-    return warnings
-
-
-def _check_distinct(
-    study: Study, checked: list[tuple[Cell, dict[str, Any]]], overrides: Sequence[str]
-) -> list[str]:
-    first: dict[str, Cell] = {}
-    twins: dict[tuple[tuple[str, ...], str], Cell] = {}
-    repeats = []
-    for cell, settings in checked:
-        # The root is no setting, but all that tells two sets apart until their pixels are read.
-        given = {entry.key: entry.value for entry in read_arguments([*cell.args, *overrides])}
-        identity = repr((sorted(settings.items()), given.get("data.root")))
-        twin = twins.setdefault((cell.group, identity), cell)
-        if twin is not cell:
-            raise InputError(
-                f"{study.path}: {twin.name} and {cell.name} come to the same settings, so there "
-                "is nothing to compare; a later setting or an override undoes their difference"
-            )
-        if first.setdefault(identity, cell) is not cell:
-            repeats.append(f"{cell.name} has the same settings as {first[identity].name}")
-    if not repeats:
-        return []
-    others = f", and {len(repeats) - 1} more arms repeat another" if repeats[1:] else ""
-    return [repeats[0] + others]

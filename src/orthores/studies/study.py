@@ -1,62 +1,26 @@
 """Reading a study file. docs/studies.md describes the format."""
 
 import difflib
-import hashlib
 import itertools
 import json
 import math
-import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from orthores.config.layers import flatten, read_arguments
+from orthores.config.layers import flatten
 from orthores.config.reading import find_config, read_yaml
 from orthores.errors import InputError
+from orthores.studies.cells import ARM, Cell, Choice, folder_name
+from orthores.studies.names import refuse_false_names
 
 __all__: list[str] = []
 
 MAX_RUNS = 10_000
-ARM = "arm"
 
 _KEYS = ("title", "base", "settings", "grid", "arms", "baseline", "exclude", "seeds")
 _MAX_SEED = 2**32 - 1
-_RESERVED_FOLDERS = ("report", "slurm", "sweep.json")
-
-
-@dataclass(frozen=True)
-class Choice:
-    """An arm, one value of a grid axis, or what all runs share."""
-
-    name: str
-    files: tuple[Path, ...]
-    settings: dict[str, Any]
-    listed: bool = False  # from a list of values, so the name states the setting
-
-
-@dataclass(frozen=True)
-class Cell:
-    """One arm at one grid point: the runs that differ only in their seed."""
-
-    choices: dict[str, Choice]  # by axis; the last is the arm
-    args: tuple[str, ...]
-
-    @property
-    def group(self) -> tuple[str, ...]:
-        return tuple(choice.name for choice in self.choices.values())[:-1]
-
-    @property
-    def arm(self) -> Choice:
-        return list(self.choices.values())[-1]
-
-    @property
-    def name(self) -> str:
-        return "/".join((*self.group, self.arm.name))
-
-    @property
-    def folder(self) -> str:
-        return "/".join(_folder_name(choice.name) for choice in self.choices.values())
 
 
 @dataclass(frozen=True)
@@ -89,7 +53,7 @@ def read_study(name: str | Path) -> Study:
     points = [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]
     points = _without_excluded(points, content.get("exclude", []), path)
     for point in points:
-        _refuse_false_names(shared, point, path)
+        refuse_false_names(shared, point, path)
     return Study(
         path=path,
         title=str(content.get("title", path.stem)),
@@ -118,12 +82,6 @@ def refuse_sweep_option(key: str, where: str) -> None:
         raise InputError(f"{where}: each run resumes by itself; for initial weights use init_from")
 
 
-def keys_set_by(choice: Choice) -> set[str]:
-    """The settings that a choice names, itself or in its files."""
-    stored = read_arguments([word for file in choice.files for word in ("--config", str(file))])
-    return {*choice.settings, *(assignment.key for assignment in stored)}
-
-
 def _axes(content: dict[str, Any], path: Path) -> dict[str, list[Choice]]:
     grid = _mapping(content.get("grid", {}), f"{path}: grid")
     axes = {axis: _axis(axis, values, path, f"grid.{axis}") for axis, values in grid.items()}
@@ -148,7 +106,7 @@ def _axis(axis: str, values: Any, path: Path, where: str) -> list[Choice]:
         choices = [Choice(_listed_name(axis, v), (), {axis: v}, listed=True) for v in values]
     folders: dict[str, str] = {}
     for choice in choices:
-        folder = _folder_name(choice.name).casefold()  # macOS ignores case
+        folder = folder_name(choice.name).casefold()  # macOS ignores case
         if folder in folders:
             both = f"{folders[folder]!r} and {choice.name!r}"
             raise InputError(f"{path}: {where}: {both} would share a folder")
@@ -223,44 +181,9 @@ def _arguments(shared: Choice, point: dict[str, Choice]) -> tuple[str, ...]:
     return tuple(map(str, args))
 
 
-def _refuse_false_names(shared: Choice, point: dict[str, Choice], path: Path) -> None:
-    """Later settings win, but not over all that a name stands for."""
-    grid = [choice for axis, choice in point.items() if axis != ARM]
-    for index, choice in enumerate(grid):
-        for later in grid[index + 1 :] if choice.listed else ():
-            if all(_is_undone(key, later) for key in choice.settings):
-                raise InputError(
-                    f"{path}: grid: {later.name} would overrule the grid value {choice.name}; "
-                    "put its axis first, or take that option out of it"
-                )
-    arm = point.get(ARM)
-    if arm and arm.files and not arm.settings:
-        keys = keys_set_by(arm)
-        if keys and all(_is_undone(key, shared) for key in keys):
-            raise InputError(
-                f"{path}: arms.{arm.name}.base: settings overrules all that it sets "
-                f"({', '.join(sorted(keys))}); give those options in the arm itself"
-            )
-
-
-def _is_undone(key: str, later: Choice) -> bool:
-    """Naming a policy's class also drops the options given before."""
-    return any(
-        key == other or (other.startswith("model.policy") and key.startswith(f"{other}."))
-        for other in later.settings
-    )
-
-
 def _word(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
 def _listed_name(key: str, value: Any) -> str:
     return f"{key.rpartition('.')[2]}={_word(value)}"
-
-
-def _folder_name(name: str) -> str:
-    safe = re.sub(r"[^A-Za-z0-9_.=+-]+", "_", name).strip(".-")[:60]
-    if safe and safe == name and name.casefold() not in _RESERVED_FOLDERS:
-        return name
-    return f"{safe}_{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:6]}"

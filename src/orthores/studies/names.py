@@ -1,0 +1,100 @@
+"""Checks that every run of a study is what its name says."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from orthores.config.layers import read_arguments
+from orthores.config.settings import settings_of
+from orthores.errors import InputError
+from orthores.studies.cells import ARM, Cell, Choice, keys_set_by
+
+__all__: list[str] = []
+
+_CLASS_OPTIONS = ("optimizer.", "schedule.", "model.policy.")
+
+
+def refuse_false_names(shared: Choice, point: dict[str, Choice], path: Path) -> None:
+    """Later settings win, but not over all that a name stands for."""
+    grid = [choice for axis, choice in point.items() if axis != ARM]
+    for index, choice in enumerate(grid):
+        for later in grid[index + 1 :] if choice.listed else ():
+            if all(_is_undone(key, later) for key in choice.settings):
+                raise InputError(
+                    f"{path}: grid: {later.name} would overrule the grid value {choice.name}; "
+                    "put its axis first, or take that option out of it"
+                )
+    arm = point.get(ARM)
+    if arm and arm.files and not arm.settings:
+        keys = keys_set_by(arm)
+        if keys and all(_is_undone(key, shared) for key in keys):
+            raise InputError(
+                f"{path}: arms.{arm.name}.base: settings overrules all that it sets "
+                f"({', '.join(sorted(keys))}); give those options in the arm itself"
+            )
+
+
+def _is_undone(key: str, later: Choice) -> bool:
+    """Naming a policy's class also drops the options given before."""
+    return any(
+        key == other or (other.startswith("model.policy") and key.startswith(f"{other}."))
+        for other in later.settings
+    )
+
+
+def refuse_dropped_values(cell: Cell, settings: dict[str, Any]) -> None:
+    """A class named later keeps only the options that it has too."""
+    for choice in (choice for choice in cell.choices.values() if choice.listed):
+        for key in settings_of(choice.settings):
+            kept = any(f"{name}.".startswith(f"{key}.") for name in settings)
+            if key.startswith(_CLASS_OPTIONS) and not kept:
+                raise InputError(
+                    f"the class chosen later has no {key}, so {choice.name} would be a false "
+                    "name; exclude this combination"
+                )
+
+
+def check_overrides(cells: list[Cell], flags: list[str]) -> list[str]:
+    """An override must not quietly turn a name into a lie."""
+    warnings = []
+    choices = {(axis, c.name): c for cell in cells for axis, c in cell.choices.items()}
+    keys = {place: keys_set_by(choice) for place, choice in choices.items()}
+    for flag in dict.fromkeys(flags):
+        hit = [
+            choice
+            for place, choice in choices.items()
+            if any(key == flag or key.startswith(f"{flag}.") for key in keys[place])
+        ]
+        if listed := [choice.name for choice in hit if choice.listed]:
+            raise InputError(
+                f"--{flag} would overrule the grid value {listed[0]}; choose among the grid's "
+                "values with --only, or edit the study"
+            )
+        if hit:
+            names = ", ".join(c.name for c in hit[:4]) + (", ..." if len(hit) > 4 else "")
+            warnings.append(f"--{flag} overrules what the study sets for {names}")
+    return warnings
+
+
+def check_distinct(
+    path: Path, checked: list[tuple[Cell, dict[str, Any]]], overrides: Sequence[str]
+) -> list[str]:
+    first: dict[str, Cell] = {}
+    twins: dict[tuple[tuple[str, ...], str], Cell] = {}
+    repeats = []
+    for cell, settings in checked:
+        # The root is no setting, but all that tells two sets apart until their pixels are read.
+        given = {entry.key: entry.value for entry in read_arguments([*cell.args, *overrides])}
+        identity = repr((sorted(settings.items()), given.get("data.root")))
+        twin = twins.setdefault((cell.group, identity), cell)
+        if twin is not cell:
+            raise InputError(
+                f"{path}: {twin.name} and {cell.name} come to the same settings, so there "
+                "is nothing to compare; a later setting or an override undoes their difference"
+            )
+        if first.setdefault(identity, cell) is not cell:
+            repeats.append(f"{cell.name} has the same settings as {first[identity].name}")
+    if not repeats:
+        return []
+    others = f", and {len(repeats) - 1} more arms repeat another" if repeats[1:] else ""
+    return [repeats[0] + others]
