@@ -132,6 +132,20 @@ def test_published_value_needs_the_papers_recipe(tmp_path, recipe, change, publi
     assert scores(tmp_path)["Orthogonal"].get("Published mean") == published
 
 
+@pytest.mark.parametrize(
+    ("ranks", "device_batch", "synchronised", "shown"),
+    [(1, 128, False, True), (4, 32, True, True), (4, 32, False, False), (1, 64, False, False)],
+)
+def test_published_value_needs_batch_norm_over_the_whole_batch(
+    tmp_path, ranks, device_batch, synchronised, shown
+):
+    settings = check_fit(["--config", "configs/recipes/resnetv2_cifar10.yaml"], load_data=False)
+    settings |= {"plan.world_size": ranks, "plan.device_batch": device_batch}
+    settings["trainer.sync_batchnorm"] = synchronised
+    write_run(tmp_path / "run", "Orthogonal", settings=settings)
+    assert ("Published mean" in scores(tmp_path)["Orthogonal"]) == shown
+
+
 def test_published_value_needs_the_whole_data_set(tmp_path, recipe):
     path = write_run(tmp_path / "run", "Orthogonal", settings=recipe) / "result.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"data_complete": False}))

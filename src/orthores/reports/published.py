@@ -116,6 +116,8 @@ def published_scores(comparison: Comparison) -> dict[str, Published]:
 def published_score(settings: dict[str, Any], *, rate_varies: bool = False) -> Published | None:
     """`rate_varies` prefers Table 3, which has its own runs at the rate of Table 2."""
     model, data = _family(settings)
+    if model.startswith("resnet") and not _normalises_whole_batch(settings):
+        return None
     rows = [row for row in _rows() if (row["model"], row["dataset"]) == (model, data)]
     for row in sorted(rows, key=lambda row: (row["study"] == "learning_rate") != rate_varies):
         name, _, variant = row["arm"].partition(" ")
@@ -135,6 +137,12 @@ def _rows() -> list[dict[str, str]]:
 
 def _family(settings: dict[str, Any]) -> tuple[str, str]:
     return str(settings.get("model.arch")), str(settings.get("data.name"))
+
+
+def _normalises_whole_batch(settings: dict[str, Any]) -> bool:
+    """The paper's BatchNorm sees all of it. Under accumulation or unsynchronised, it sees part."""
+    ranks = settings.get("plan.world_size", 1) if settings.get("trainer.sync_batchnorm") else 1
+    return settings.get("plan.device_batch", 0) * ranks == settings.get("data.batch_size")
 
 
 def _departures(study: str, variant: str) -> dict[str, Any]:
