@@ -131,6 +131,12 @@ def test_a_job_out_of_time_saves_and_is_requeued(plan):
     assert (slow.result()["status"], crash.result()["status"]) == ("done", "new")
 
 
+def test_a_job_fails_when_its_fit_does(tmp_path):
+    job = slurm.FitJob([sys.executable, "-c", "raise SystemExit(3)"], tmp_path / "log")
+    with pytest.raises(RuntimeError, match="fit ended with exit status 3"):
+        job()
+
+
 def test_runs_still_in_the_queue_are_recognised(plan, monkeypatch):
     queued, ended, new = runs = plan("queued", "ended", "new").runs
     for run, job in (queued, "7_0"), (ended, "7_1"):

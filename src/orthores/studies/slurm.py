@@ -13,7 +13,7 @@ from orthores.config.reading import parse_yaml
 from orthores.errors import InputError
 from orthores.storage.atomic import write_text
 from orthores.studies.plan import Run
-from orthores.studies.process import fit_command, start
+from orthores.studies.process import describe_exit, fit_command, start
 from orthores.studies.progress import Progress
 
 __all__: list[str] = []
@@ -39,25 +39,27 @@ class FitJob:
         handler = signal.signal(signal.SIGUSR2, signal.SIG_IGN)
         self._process = start(self.command, self.log, os.environ)
         signal.signal(signal.SIGUSR2, handler)
-        # Not wait(): it holds a lock that checkpoint(), a signal handler, would wait for.
-        while _is_alive(self._process):
-            time.sleep(0.2)
+        if code := _wait(self._process):  # so that SLURM's accounting and mail say FAILED
+            raise RuntimeError(f"fit ended with {describe_exit(code)}; see {self.log}")
 
     def checkpoint(self) -> Any:
         from submitit.helpers import DelayedSubmission
 
-        if self._process is not None and _is_alive(self._process):
-            os.kill(self._process.pid, signal.SIGTERM)
-            while _is_alive(self._process):
-                time.sleep(0.2)
+        if self._process is not None:
+            self._process.terminate()
+            _wait(self._process)
         return DelayedSubmission(FitJob(self.command, self.log))
 
 
-def _is_alive(process: subprocess.Popen[bytes]) -> bool:
-    try:
-        return os.waitpid(process.pid, os.WNOHANG)[0] == 0
-    except ChildProcessError:
-        return False
+def _wait(process: subprocess.Popen[bytes]) -> int:
+    """Popen.wait holds a lock that `checkpoint`, a signal handler, would wait for."""
+    while process.returncode is None:
+        pid, status = os.waitpid(process.pid, os.WNOHANG)
+        if pid:
+            process.returncode = os.waitstatus_to_exitcode(status)
+        else:
+            time.sleep(0.2)
+    return process.returncode
 
 
 def parse_resources(words: list[str]) -> dict[str, Any]:
