@@ -1,20 +1,17 @@
 """`report DIR`: the page, figures and tables for a folder of runs."""
 
-import argparse
 import io
 import shlex
 import sys
 from pathlib import Path
 
+from orthores.cli.arguments import Arguments
+
 __all__: list[str] = []
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="orthores report",
-        description="Write an HTML page, figures and tables for runs, finished or not.",
-        allow_abbrev=False,
-    )
+    parser = Arguments("report", "Write a page, figures and tables for runs, finished or not.")
     parser.add_argument("folder", type=Path, metavar="DIR", help="a sweep, runs or one run")
     parser.add_argument("--out", type=Path, help="where to write (default: DIR/report)")
     options = parser.parse_args(argv)

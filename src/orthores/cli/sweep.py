@@ -1,6 +1,5 @@
 """`sweep STUDY.yaml --out DIR`: train a study's runs, then write its report."""
 
-import argparse
 import shlex
 import sys
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from orthores.cli.arguments import Arguments
 from orthores.cli.experiment import check_fit
 from orthores.cli.report import report_on, tolerate_any_text
 from orthores.errors import InputError
@@ -72,13 +72,11 @@ def main(argv: list[str]) -> int:
         return _conclude(plan)
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="orthores sweep",
-        description="Train every run of a study and write its report. The same command skips "
-        "what is done and resumes the rest.",
-        epilog="Any other flag goes to every run's fit, as in --trainer.max_epochs 2.",
-        allow_abbrev=False,
+def _parser() -> Arguments:
+    parser = Arguments(
+        "sweep",
+        "Train every run of a study and write its report. The same command skips what is done and "
+        "resumes the rest. Any other flag goes to every run's fit, as in --trainer.max_epochs 2.",
     )
     add = parser.add_argument
     add("study", help="a study file, such as configs/studies/quickstart.yaml")
