@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from orthores.config.own_code import edited_modules
 from orthores.config.settings import differences
 from orthores.reports.run import Run, policy_class
 
@@ -100,6 +101,9 @@ def confounds(group: Group) -> list[str]:
     for arm in group.arms:
         if keys := differing_keys(run.settings for run in arm.started):
             warnings.append(f"The seeds of {group.label(arm)} differ in {', '.join(keys)}.")
+        codes = [run.result.get("own_code", {}) for run in arm.started]
+        if edited := max((edited_modules(codes[0], code) for code in codes), default=""):
+            warnings.append(f"The seeds of {group.label(arm)} ran different versions of {edited}.")
     expected = list(group.varies)
     if any(key.startswith(("data.", "trainer.devices")) for key in group.varies):
         expected += ["plan", "data.fingerprint", "data.image_size", "trainer.sync_batchnorm"]

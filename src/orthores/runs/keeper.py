@@ -111,7 +111,7 @@ class RunKeeper(Checkpoint):
         stored = checkpoint["orthores"]
         self.saved_step = self._seen_step = checkpoint["global_step"]
         self.validations, self._earlier_seconds = list(stored["validations"]), stored["seconds"]
-        self.facts["init_from"] = stored["init_from"]
+        self.facts.update(init_from=stored["init_from"], own_code=stored.get("own_code", {}))
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
         trainer.should_stop = checkpoint["orthores"]["finished"]
@@ -123,6 +123,7 @@ class RunKeeper(Checkpoint):
             config=self.config,
             settings=self.facts["settings"],
             init_from=self.facts["init_from"],
+            own_code=self.facts["own_code"],
             validations=self.validations,
             seconds=self.seconds,
             finished=trainer.should_stop,

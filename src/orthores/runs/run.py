@@ -1,5 +1,6 @@
 """One launch of a run: take the folder, train from where it stands, and record how it ended."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback, ProgressBar
 
+from orthores.config.own_code import code_digests, edited_modules
 from orthores.errors import InputError
 from orthores.residual.site import site_rules
 from orthores.runs import finishing, resuming
@@ -59,6 +61,7 @@ class Run:
                 "steps_per_epoch": experiment.length.steps_per_epoch,
                 "data_complete": experiment.data.is_complete,
                 "init_from": None,
+                "own_code": code_digests(experiment.settings),
                 "sites": site_rules(experiment.model.net),
                 "settings": experiment.settings,
             },
@@ -72,7 +75,7 @@ class Run:
         if result := resuming.finished_result(folder, settings):
             self._say("This run has already ended.")
             self.result = result
-            warn_if_source_changed(result["init_from"])
+            self._warn_of_changed_files(result)
             return _EXIT_STATUS[result["status"]]
         if not folder.last.exists():
             self._warm_start()  # before the folder is made, since it may be refused
@@ -84,6 +87,17 @@ class Run:
                 self._defer_signals()
             stack.enter_context(child_ranks(self.trainer))
             return self._train(resumed)
+
+    def _warn_of_changed_files(self, facts: dict[str, Any]) -> None:
+        """Not a refusal: the edit may be to another class, and a pre-empted run must go on."""
+        warn_if_source_changed(facts["init_from"])
+        current = code_digests(self.experiment.settings)
+        if edited := edited_modules(facts.get("own_code", {}), current):
+            warnings.warn(
+                f"{edited} has been edited since this run began; to train the new code from the "
+                "start, choose another --run_dir",
+                stacklevel=1,
+            )
 
     def _defer_signals(self, *args: Any, **kwargs: Any) -> None:
         """Several ranks do so once they have met, so that a wait for one can be ended."""
@@ -116,7 +130,7 @@ class Run:
         checkpoint = resuming.resume_point(folder, experiment.settings)
         if checkpoint:
             keeper.adopt(checkpoint)
-            warn_if_source_changed(keeper.facts["init_from"])
+            self._warn_of_changed_files(keeper.facts)
             self._normalise_as(checkpoint)
             self._say(f"Continuing from step {keeper.saved_step} of {experiment.length.steps}.")
         if self.trainer.is_global_zero:

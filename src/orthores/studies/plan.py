@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from tqdm import tqdm
 
 from orthores.config.layers import read_arguments
+from orthores.config.own_code import code_digests, edited_modules
 from orthores.config.settings import differences
 from orthores.errors import InputError
 from orthores.storage.run_folder import FINISHED, RunFolder
@@ -113,7 +114,17 @@ def plan_sweep(
             Run(cell, seed, out, tuple(overrides), known | {"seed_everything": seed}, unknown)
             for seed in seeds
         ]
+    warnings += _edited_code(runs)
     return Plan(study, out, sorted(runs, key=lambda run: seeds.index(run.seed)), warnings)
+
+
+def _edited_code(runs: list[Run]) -> list[str]:
+    warnings = []
+    for run in runs:
+        stored = run.result().get("own_code")
+        if stored and (edited := edited_modules(stored, code_digests(run.settings))):
+            warnings.append(f"{edited} has been edited since runs of {run.cell.name} began")
+    return list(dict.fromkeys(warnings))
 
 
 def _unknown_settings(args: list[str]) -> tuple[str, ...]:
