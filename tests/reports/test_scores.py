@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import statistics
 
 import pytest
@@ -10,7 +11,7 @@ from orthores.reports.discovery import read_comparison
 from orthores.reports.score_tables import score_table
 from orthores.reports.statistics import pearson
 from orthores.reports.study_tables import study_tables
-from orthores.reports.table import to_csv
+from orthores.reports.table import Table, to_csv, to_latex
 from tests.reports.synthetic import write_manifest, write_run
 
 
@@ -169,3 +170,11 @@ def test_runs_are_alike_when_fit_finds_them_alike(tmp_path):
     write_run(tmp_path / "one_batch", seed=2, settings={limit: 1})
     found = {arm: row["n"] for arm, row in scores(tmp_path).items()}
     assert found == {f"{limit}=1": "1", f"{limit}=1.0": "2"}
+
+
+def test_a_long_latex_table_continues_with_every_row():
+    text = to_latex(Table("runs", "Runs", "All.", [{"Seed": seed} for seed in range(90)]))
+    floats = text.split(r"\begin{table}")[1:]
+    assert [part.count("Runs, continued") for part in floats] == [0, 1, 1]
+    assert all("Seed \\\\" in part for part in floats)
+    assert re.findall(r"(\d+) \\\\", text) == [str(seed) for seed in range(90)]

@@ -12,6 +12,7 @@ __all__: list[str] = []
 
 BLANK = "–"
 
+_LATEX_ROWS = 40
 _LATEX = {
     **{char: f"\\{char}" for char in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -99,22 +100,35 @@ def to_markdown(table: Table) -> str:
 
 
 def to_latex(table: Table) -> str:
+    """Floats that fit a page: LaTeX would let a long or wide table run off its edge."""
+    texts = table.texts
+    floats = []
+    for start in range(0, len(texts) or 1, _LATEX_ROWS):
+        caption = f"{table.title}, continued." if start else f"{table.title}. {table.caption}"
+        floats.append(_latex_float(table, caption, texts[start : start + _LATEX_ROWS]))
+    return "\n".join(
+        [r"% Needs \usepackage{booktabs}; graphicx shrinks a wide table", *floats]
+    )
+
+
+def _latex_float(table: Table, caption: str, rows: list[list[str]]) -> str:
     def line(cells: list[str]) -> str:
         return f"    {' & '.join(map(_latex, cells))} \\\\"
 
     alignment = "".join("r" if numeric else "l" for numeric in table.numeric)
     lines = [
-        r"% Needs \usepackage{booktabs}",
         r"\begin{table}",
         r"  \centering\small",
-        rf"  \caption{{{_latex(table.title)}. {_latex(table.caption)}}}",
+        rf"  \caption{{{_latex(caption)}}}",
+        r"  \providecommand{\resizebox}[3]{#3}",
+        r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"  \begin{{tabular}}{{{alignment}}}",
         r"    \toprule",
         line(table.columns),
         r"    \midrule",
-        *map(line, table.texts),
+        *map(line, rows),
         r"    \bottomrule",
-        r"  \end{tabular}",
+        r"  \end{tabular}}",
         r"\end{table}",
     ]
     return "\n".join([*lines, ""])
