@@ -193,3 +193,27 @@ def test_a_run_stored_in_format_1_scores_and_continues(tmp_path, capsys):
         capsys, "fit", "--config", folder / "config.yaml", "--trainer.default_root_dir", tmp_path
     )
     assert (tmp_path / (folder / "NAME").read_text().strip()).is_dir()
+
+
+def test_flags_may_not_draw_training_images_into_validation(last, capsys):
+    assert "was trained on" in refusal(capsys, "validate", last, "--data.split_seed=1")
+    assert scores(capsys, "validate", last, "--data.val_subset=50")["val_samples"] == 50
+    assert scores(capsys, "test", last, "--data.split_seed=1")["test_samples"] == 101
+
+
+@pytest.mark.filterwarnings("ignore:.*has no validation split")
+def test_a_split_drawn_from_a_changed_folder_is_not_scored(tmp_path, capsys):
+    write_tiny_dataset("folder", tmp_path / "images")
+    root = (tmp_path / "images/train").rename(tmp_path / "pets")
+    data = {"name": "folder", "root": str(root), "image_size": 8, "val_fraction": 0.3}
+    fit(tmp_path / "run", *VIT, *flags({"data": data}), "--data.batch_size=4")
+    last = f"--ckpt_path={tmp_path}/run/checkpoints/last.ckpt"
+    copy = shutil.copytree(root, tmp_path / "copy")
+    assert scores(capsys, "test", last) == scores(capsys, "test", last, f"--data.root={copy}")
+
+    for folder in root, copy:
+        image = next(folder.rglob("*.png"))
+        shutil.copy(image, image.with_name("another.png"))
+    assert "pets has changed" in refusal(capsys, "validate", last)
+    with pytest.warns(UserWarning, match="images that differ from the run's"):
+        output(capsys, "validate", last, f"--data.root={copy}")

@@ -2,6 +2,7 @@
 
 import tempfile
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ __all__: list[str] = []
 
 # How a run was launched says nothing about the machine that scores it.
 _NOT_INHERITED = ("trainer.", "optimizer", "schedule", "data.num_workers", "data.cache_dir")
+_SPLIT_OPTIONS = ("holdout", "val_fraction", "split_seed", "subset", "val_subset")
 _TRAINING_ONLY = ("init_from", "run_dir", "optimizer", "schedule", "checkpoint", "stream")
 
 
@@ -90,7 +92,31 @@ def open_data(cli: ConfigCLI, stored: dict[str, Any], stage: str) -> ImageDataMo
         data.setup(stage)
     if data.num_classes != (classes := stored["architecture"]["num_classes"]):
         raise InputError(f"the data has {data.num_classes} classes, and the model {classes}")
+    if "settings" in stored:
+        _refuse_training_images(cli, data, stored, "test" if stage == "test" else "val")
     return data
+
+
+def _refuse_training_images(
+    cli: ConfigCLI, data: ImageDataModule, stored: dict[str, Any], split: str
+) -> None:
+    """A held-out split is drawn anew here, and one image more or less changes all of it."""
+    earlier = stored["config"]["data"]
+    trained = replace(data.options, **{name: earlier[name] for name in _SPLIT_OPTIONS})
+    count = data._count_trained_on(split, trained, stored["settings"]["data.fingerprint"])
+    if count:
+        raise InputError(
+            f"the model was trained on {count} of these {data.split_sizes[split]} images; leave "
+            "data.holdout, data.val_fraction and data.split_seed as they were in training"
+        )
+    if count is None:
+        risk = f"the {split} split is drawn from images that differ from the run's"
+        if all(cli.resolved["data"][name] == earlier[name] for name in ("name", "root")):
+            raise InputError(
+                f"data.root: {earlier['root']} has changed: {risk}, and would hold some that the "
+                "model was trained on; restore them, or score a folder with its own val split"
+            )
+        warnings.warn(f"{risk}; if they include its training images, so may it", stacklevel=1)
 
 
 def _score(command: str, args: list[str]) -> int:

@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from orthores.data.options import DataOptions
 from orthores.data.splits import Split, hold_out, take_subset
 from orthores.errors import InputError
@@ -39,7 +41,7 @@ def read_shipped(
     held_from_train = options.holdout > 0 and (stage != "test" or "train" in readers)
     needs_train = classes is None or stage == "fit" or held_from_train or set(readers) == {"train"}
     if needs_train and "train" not in readers:
-        raise InputError(f"data.root: {options.root} has no training split")
+        raise InputError(f"data.root: {options.root} has no training split named train")
     splits = {name: read() for name, read in readers.items() if needs_train or name != "train"}
     if classes is not None and stage != "fit" and set(readers) == {"train"}:
         warnings.warn(
@@ -70,3 +72,19 @@ def divide(shipped: Catalog, options: DataOptions) -> Catalog:
     for name, split in (("val", val), ("test", test)):
         splits[name] = take_subset(split, options.val_subset, seed=seed)
     return Catalog(shipped.classes, splits)
+
+
+def count_trained_on(
+    scored: Split, shipped: Catalog, trained: DataOptions, fingerprint: str
+) -> int | None:
+    """How many of these images a run with those options and that fingerprint trained on.
+
+    None if they are drawn from training images that are not the run's, so that nobody can tell.
+    """
+    source = shipped.splits.get("train")
+    if source is None or scored.images is not source.images:
+        return 0
+    earlier = divide(shipped, trained)
+    if earlier.fingerprint() != fingerprint:
+        return None
+    return int(np.isin(scored.rows, earlier.splits["train"].rows).sum())

@@ -15,7 +15,14 @@ from orthores.data import loaders
 from orthores.data.augment.pipeline import augment_batch
 from orthores.data.batches import EvalBatch, TrainBatch, read_squares
 from orthores.data.cache import cache_folder, decode_once
-from orthores.data.catalog import SPLIT_NAMES, Catalog, SplitReaders, divide, read_shipped
+from orthores.data.catalog import (
+    SPLIT_NAMES,
+    Catalog,
+    SplitReaders,
+    count_trained_on,
+    divide,
+    read_shipped,
+)
 from orthores.data.option_checks import require, require_numbers
 from orthores.data.options import DataOptions
 from orthores.data.plan import BatchPlan, make_plan
@@ -107,13 +114,16 @@ class ImageDataModule(LightningDataModule):
         padding_fits = augment.crop != "pad" or augment.crop_padding < self.image_size
         expected = f"less than the image size of {self.image_size}"
         require(padding_fits, "augment.crop_padding", expected, augment.crop_padding)
-        catalog = divide(decoded, options)
+        self._shipped, catalog = decoded, divide(decoded, options)
         self.classes, self._splits = catalog.classes, catalog.splits
         self.split_sizes = {name: len(self._splits.get(name, ())) for name in SPLIT_NAMES}
         self.fingerprint = catalog.fingerprint()
         self.is_complete = self._is_whole_set(shipped) and not (
             options.holdout or options.subset or options.val_subset
         )
+
+    def _count_trained_on(self, name: str, trained: DataOptions, fingerprint: str) -> int | None:
+        return count_trained_on(self._split(name), self._shipped, trained, fingerprint)
 
     def _is_whole_set(self, shipped: Catalog) -> bool:
         if self.official_counts is None:

@@ -106,9 +106,7 @@ def to_latex(table: Table) -> str:
     for start in range(0, len(texts) or 1, _LATEX_ROWS):
         caption = f"{table.title}, continued." if start else f"{table.title}. {table.caption}"
         floats.append(_latex_float(table, caption, texts[start : start + _LATEX_ROWS]))
-    return "\n".join(
-        [r"% Needs \usepackage{booktabs}; graphicx shrinks a wide table", *floats]
-    )
+    return "\n".join([r"% Needs \usepackage{booktabs}; graphicx shrinks a wide table", *floats])
 
 
 def _latex_float(table: Table, caption: str, rows: list[list[str]]) -> str:
