@@ -58,6 +58,8 @@ def apply_policy(model: nn.Module, policy: Policy) -> None:
     # A rule with random initial parameters must not shift the random numbers of the rest.
     with torch.random.fork_rng(devices=[]):
         updates = [policy.build(info) for info in infos]
+    for update in (update for update in updates if not isinstance(update, nn.Module)):
+        raise InputError(f"a policy's build must return an nn.Module, not {update!r}")
     if any(info.causal for info in infos):
         _refuse_global_scope(policy, updates)
     device = next(model.parameters(), torch.empty(0)).device

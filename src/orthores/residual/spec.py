@@ -2,13 +2,12 @@
 
 import importlib
 import inspect
-import math
 import sys
-import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from orthores.errors import InputError
+from orthores.residual.annotations import typed_arguments
 from orthores.residual.basic import Linear, Orthogonal
 from orthores.residual.learned import ReZero, StreamScale, Unified
 from orthores.residual.per_layer import PerLayer
@@ -59,8 +58,7 @@ def from_spec(spec: Any, where: str = "policy") -> Policy:
         if inherits_class and isinstance(parameter.default, Policy):
             changes = given_arguments(given[name], where)
             given[name] = to_spec(parameter.default) | changes
-    hints = _type_hints(cls)
-    arguments = {name: _typed(v, hints.get(name), f"{where}.{name}") for name, v in given.items()}
+    arguments = typed_arguments(cls, given, where, from_spec)
     try:
         return cls(**arguments)
     except (ValueError, TypeError) as error:
@@ -95,28 +93,6 @@ def _plain(value: Any, owner: type, name: str) -> Any:
         f"{owner.__name__}.{name} holds a {type(value).__name__}; a policy's arguments must be "
         "numbers, text, lists or policies, so that a checkpoint can store them"
     )
-
-
-def _type_hints(cls: type) -> dict[str, Any]:
-    try:
-        return typing.get_type_hints(cls) | typing.get_type_hints(cls.__init__)  # type: ignore[misc]
-    except NameError:  # annotations that only a type checker can resolve
-        return {}
-
-
-def _typed(value: Any, hint: Any, where: str) -> Any:
-    names_policy = value is not None and Policy in (hint, *typing.get_args(hint))
-    if isinstance(value, list):
-        return [_typed(item, Policy if names_policy else None, where) for item in value]
-    if hint is Policy or names_policy or (isinstance(value, Mapping) and "class_path" in value):
-        return from_spec(value, where)
-    if hint is float:
-        if type(value) not in (int, float) or math.isnan(value):
-            raise InputError(f"{where}: expected a number, not {value!r}")
-        return float(value)
-    if hint in (int, bool, str) and type(value) is not hint:
-        raise InputError(f"{where}: expected {hint.__name__}, not {value!r}")
-    return value
 
 
 def _subclasses(cls: Any) -> Iterator[type[Policy]]:
