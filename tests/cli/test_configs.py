@@ -144,3 +144,21 @@ def test_every_option_has_help(capsys):
 def test_a_nested_option_changes_the_nested_default():
     policy = resolved("--model.policy=PerLayer", "--model.policy.inside.scope=global")
     assert policy["model"]["policy"]["init_args"]["inside"]["init_args"]["scope"] == "global"
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("--model.policy=Linear --config=configs/quickstart.yaml", "comes after --model.policy"),
+        ("--model.policy.p=0.3 --config=configs/policies/stochastic.yaml", "overrules it"),
+        ("--data.root=cifar", "not used, because data.name is digits"),
+        (
+            "--config=configs/recipes/resnetv2_cifar10.yaml "
+            "--config=configs/policies/switch_restart.yaml",
+            r"restarted part of 50 epochs ends before the schedule's milestones \[80, 120\]",
+        ),
+    ],
+)
+def test_a_setting_without_effect_gets_a_warning(args, message):
+    with pytest.warns(UserWarning, match=message):
+        assert main(["describe", *args.split()]) == 0

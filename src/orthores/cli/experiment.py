@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from orthores.runs.experiment import Experiment
 from orthores.runs.hardware import resolve_hardware
 from orthores.training import ImageClassifier, StreamMonitor, optimization
 from orthores.training.classifier import classifier_for
-from orthores.training.schedules import RunLength
+from orthores.training.schedules import RunLength, Schedule
 
 __all__: list[str] = []
 
@@ -75,12 +76,12 @@ def build_experiment(cli: ConfigCLI, *, load_data: bool = True, weights: bool = 
     model = _build_model(cli, classes, size, weights)
     model.length = length
     with blaming(cli):
-        optimization.restart_steps(model.policy, length)
+        restarts = optimization.restart_steps(model.policy, length)
     if config["model"]["pretrained"] and weights:
         from orthores.models.stock import pretrained_normalization
 
         data.use_normalization(*pretrained_normalization(model.net))
-    _warn_of_cut_schedule(model, length)
+    _warn_of_cut_schedule(model.schedule, length, restarts)
     settings = settings_of(config) | {
         "data.image_size": size,
         "data.fingerprint": data.fingerprint if load_data else None,
@@ -177,12 +178,14 @@ def _optimizer_factory(spec: dict[str, Any]) -> optimization.OptimizerFactory:
     return partial(cls, **arguments)
 
 
-def _warn_of_cut_schedule(model: ImageClassifier, length: RunLength) -> None:
-    warmup = getattr(model.schedule, "warmup_epochs", 0)
-    if warmup * length.steps_per_epoch >= length.steps:
-        warnings.warn(f"the run ends within its warm-up of {warmup:g} epochs", stacklevel=2)
-    if late := [m for m in getattr(model.schedule, "milestones", ()) if m >= length.epochs]:
-        warnings.warn(f"the run ends before the schedule's milestones {late}", stacklevel=2)
+def _warn_of_cut_schedule(schedule: Schedule, length: RunLength, restarts: list[int]) -> None:
+    shortest = min(end - start for start, end in pairwise([0, *restarts, length.steps]))
+    epochs = shortest / length.steps_per_epoch
+    what = f"a restarted part of {epochs:g} epochs" if restarts else "the run"
+    if (warmup := getattr(schedule, "warmup_epochs", 0)) >= epochs:
+        warnings.warn(f"{what} ends within its warm-up of {warmup:g} epochs", stacklevel=2)
+    if late := [m for m in getattr(schedule, "milestones", ()) if m >= epochs]:
+        warnings.warn(f"{what} ends before the schedule's milestones {late}", stacklevel=2)
 
 
 def trainer_objects(cli: ConfigCLI) -> dict[str, Any]:

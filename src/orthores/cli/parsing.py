@@ -5,6 +5,7 @@ import difflib
 import json
 import math
 import re
+import warnings
 from argparse import ArgumentError
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from orthores.config.layers import (
     blame,
     flatten,
     fold_policy,
+    overruled_flags,
     read_arguments,
 )
 from orthores.errors import InputError
@@ -73,6 +75,8 @@ class ConfigCLI(LightningCLI):
         self._answer_help(parser)
         words = [word for word in self._words if word != "--print_config"]
         self.assignments += read_arguments(words)
+        for line in overruled_flags(self.assignments):
+            warnings.warn(line, stacklevel=1)
         plain = [a for a in self.assignments if not a.sets_policy]
         defaults = parser.get_defaults()
         for assignment in plain:

@@ -116,6 +116,21 @@ def fold_policy(assignments: Sequence[Assignment], default: str) -> dict[str, An
     return holder["policy"]
 
 
+def overruled_flags(assignments: Sequence[Assignment]) -> Iterator[str]:
+    """A line for each flag that a file given after it undoes."""
+    for index, flag in enumerate(assignments):
+        if flag.source != COMMAND_LINE:
+            continue
+        later = [a for a in assignments[index + 1 :] if _replaces(a, flag)]
+        if later and later[-1].source != COMMAND_LINE:
+            yield f"{later[-1].source} comes after --{flag.key} and overrules it; put files first"
+
+
+def _replaces(later: Assignment, earlier: Assignment) -> bool:
+    drops_options = later.sets_policy and earlier.key.startswith(f"{later.key}.")
+    return later.key == earlier.key or drops_options
+
+
 def blame(message: str, assignments: Sequence[Assignment]) -> str:
     """Put before a message that starts with a key the file that last set it, if a file did."""
     key = message.split()[0].rstrip(":")

@@ -1,6 +1,7 @@
 """One DataModule for each named data set."""
 
 import os
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -28,6 +29,8 @@ class DigitsDataModule(ImageDataModule):
     official_counts = (10, 1438, 359)
 
     def find_splits(self) -> SplitReaders:
+        if self.options.root is not None:
+            warnings.warn("data.root is not used, because data.name is digits", stacklevel=2)
         train, val = read_digits()
         return {"train": lambda: train, "val": lambda: val}
 

@@ -10,17 +10,18 @@ from orthores.storage.run_folder import RunFolder
 
 __all__: list[str] = []
 
-_MISSPELT = {"val_loss": "val/loss", "val_acc1": "val/acc1", "val_acc5": "val/acc5"}
-_MISSPELT["val_acc"] = "val/acc1"
+_MONITORED = ("val/loss", "val/acc1", "val/acc5", "step", "epoch")
 
 
 def fit_in(callbacks: list[Callback], folder: RunFolder) -> None:
+    # A callback of the user's own may log anything.
+    only_stock = all(type(callback).__module__.startswith("lightning.") for callback in callbacks)
     for callback in callbacks:
         name, monitor = type(callback).__name__, getattr(callback, "monitor", None)
-        if isinstance(monitor, str) and monitor in _MISSPELT:
+        if only_stock and isinstance(monitor, str) and monitor not in _MONITORED:
             raise InputError(
-                f"trainer.callbacks: {name} monitors {monitor}, which is logged as "
-                f"{_MISSPELT[monitor]}"
+                f"trainer.callbacks: {name} monitors {monitor}, but the scores are logged as "
+                "val/loss, val/acc1 and val/acc5"
             )
         if isinstance(callback, ModelCheckpoint):
             # Its default is the run's own folder, where it would overwrite last.ckpt.
