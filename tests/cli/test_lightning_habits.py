@@ -76,3 +76,11 @@ def test_policies_in_a_list_are_checked_too(tmp_path, capsys):
     rules = ["Linear", {"class_path": "Switch", "epoch": 99}]
     policy = flags({"model.policy": {"class_path": f"{__name__}.Alternating", "rules": rules}})
     assert "never happen" in refusal(capsys, "fit", *VIT, *policy, "--run_dir", tmp_path)
+
+
+def test_a_switch_that_early_stopping_prevented_is_reported(tmp_path, capsys):
+    options = with_callback("EarlyStopping", monitor="val/loss", min_delta=9, patience=1)
+    switch = ["--model.policy=Switch", "--model.policy.epoch=2", "--trainer.max_epochs=4"]
+    cause = "a callback ended it early, before the Switch at epoch 2"
+    assert fit(tmp_path, *options, *switch)["error"] == cause
+    assert cause in capsys.readouterr().out

@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -28,6 +29,11 @@ class Mishap(Callback):
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
         elif what == "kill_in_save":  # the new checkpoint is written, and not yet in place
             os.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL)
+        elif what == "interrupt_pipeline":  # Ctrl-C ends a `tee` too
+            reader, writer = os.pipe()
+            os.close(reader)
+            os.dup2(writer, sys.stdout.fileno())
+            os.kill(os.getpid(), signal.SIGINT)
         elif what == "wait":
             Path(trainer.default_root_dir, "waiting").touch()
             time.sleep(100)

@@ -195,3 +195,20 @@ def test_a_folder_of_other_files_is_not_overwritten(tmp_path, capsys):
     (tmp_path / "config.yaml").write_text("mine")
     assert "not a run folder" in refusal(capsys, "fit", *VIT, "--run_dir", tmp_path)
     assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+def test_ctrl_c_saves_when_nobody_reads_the_output(tmp_path):
+    command = ["fit", *VIT, FLAG, "--run_dir", tmp_path]
+    assert status_of(start(*command, MISHAP="validation 4 interrupt_pipeline")) == 130
+    assert (result_of(tmp_path)["status"], result_of(tmp_path)["steps"]) == ("interrupted", 4)
+
+
+def test_the_printed_loss_is_the_epochs_mean_also_across_a_restart(stopped, capsys):
+    fit(stopped, *VIT, FLAG, "--trainer.log_every_n_steps=1")
+    losses = [loss for _, loss in tables_of(stopped)["train/loss"][4:]]
+    assert f"train loss {sum(losses) / 4:.4f}" in capsys.readouterr().out
+
+
+def test_a_damaged_result_says_how_to_go_on(stopped, capsys):
+    (stopped / "result.json").write_text("")
+    assert "delete it to continue" in refusal(capsys, "fit", *VIT, FLAG, "--run_dir", stopped)

@@ -9,6 +9,7 @@ from orthores.cli.parsing import ConfigCLI
 from orthores.cli.stored import asks_for_help, given_checkpoint
 from orthores.config.layers import Assignment, read_arguments
 from orthores.errors import InputError
+from orthores.runs.progress import say
 from orthores.runs.run import Run
 from orthores.runs.signals import is_child_rank
 from orthores.storage.run_folder import RunFolder
@@ -33,7 +34,7 @@ def main(args: list[str]) -> int:
     run = Run(experiment, args, trainer_objects(cli))
     status = run.execute()
     if run.trainer.is_global_zero:
-        print(_summary(run.result, run.folder), flush=True)
+        say(_summary(run.result, run.folder))
     # Lightning kills the parent of a child rank that exits with an error. The parent reports.
     return 0 if is_child_rank() else status
 
@@ -58,9 +59,10 @@ def _summary(result: dict[str, Any], folder: RunFolder) -> str:
     ]
     if result["status"] == "interrupted":
         lines.append("Saved. The same command continues the run.")
-    if result["status"] == "diverged":
-        kept = "The last good checkpoint is kept." if folder.last.exists() else ""
-        lines.append(f"Stopped because {result['error']}. {kept}".strip())
+    if result["error"]:
+        lines.append(f"Stopped because {result['error']}.")
+    if result["status"] == "diverged" and folder.last.exists():
+        lines.append("The last good checkpoint is kept.")
     if result["val_epochs"]:
         lines.append(
             f"Top-1 on {result['val_samples']} validation images: {result['val_acc1']:.2f}% last, "

@@ -1,6 +1,8 @@
 """One progress bar for the whole run, and a line for each validation."""
 
+import os
 import sys
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -11,6 +13,16 @@ from orthores.training.monitor import TrainingMonitor
 from orthores.training.schedules import RunLength
 
 __all__: list[str] = []
+
+
+def say(line: str) -> None:
+    """Print above the bar. Ctrl-C also ends a `tee`, and the run must still get to save."""
+    try:
+        tqdm.write(line)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 class RunProgress(ProgressBar):
@@ -48,11 +60,10 @@ class RunProgress(ProgressBar):
             scores = pl_module.last_scores
             line = (
                 f"epoch {trainer.current_epoch + 1}/{self._length.epochs}  "
-                f"step {trainer.global_step}  train loss {self._monitor.loss:.4f}  "
+                f"step {trainer.global_step}  train loss {self._monitor.epoch_loss:.4f}  "
                 f"val loss {scores['loss']:.4f}  top-1 {scores['acc1']:.2f}%"
             )
-            self._bar.write(line)
-            sys.stdout.flush()
+            say(line)
 
     def on_train_end(self, *args: Any) -> None:
         if self._bar is not None:

@@ -13,7 +13,12 @@ __all__: list[str] = []
 
 def finished_result(folder: RunFolder, settings: dict[str, Any]) -> dict[str, Any] | None:
     """The result of this same run, if it has already ended."""
-    result = folder.read_result() if folder.result.exists() else None
+    try:
+        result = folder.read_result() if folder.result.exists() else None
+    except InputError as error:
+        if isinstance(error.__cause__, ValueError) and folder.last.exists():
+            raise InputError(f"{error}; delete it to continue from {folder.last.name}") from error
+        raise
     if result is None or result["status"] not in FINISHED:
         return None
     _refuse_changes(folder, result["settings"], settings)
@@ -58,6 +63,7 @@ def _refuse_changes(folder: RunFolder, stored: dict[str, Any], wanted: dict[str,
         raise InputError(
             f"{folder.path} holds a run with other settings (stored -> given):\n"
             + "\n".join(lines)
-            + "\nChoose another --run_dir. To train on from this run's weights, add "
-            f"--init_from {folder.last}"
+            + "\nChoose another --run_dir."
+            + f" To train on from this run's weights, add --init_from {folder.last}"
+            * folder.last.exists()
         )

@@ -12,6 +12,8 @@ from lightning.pytorch.callbacks import LambdaCallback, ProgressBar
 
 from orthores.config.own_code import code_digests, edited_modules
 from orthores.errors import InputError
+from orthores.residual.policy import walk
+from orthores.residual.scheduled import Switch
 from orthores.residual.site import site_rules
 from orthores.runs import finishing, resuming
 from orthores.runs.allocator import keep_freed_memory
@@ -20,7 +22,7 @@ from orthores.runs.hardware import build_trainer, child_ranks, misconfiguration_
 from orthores.runs.keeper import AtomicCheckpointIO, FinishLine, InterruptedRun, RunKeeper
 from orthores.runs.logs import BoardLogger, TableLogger, rewind_logs
 from orthores.runs.own_callbacks import fit_in
-from orthores.runs.progress import RunProgress
+from orthores.runs.progress import RunProgress, say
 from orthores.runs.record import record_launch
 from orthores.runs.signals import deferred_signals
 from orthores.runs.warm_start import warm_start, warn_if_source_changed
@@ -153,7 +155,7 @@ class Run:
                     datamodule=experiment.data,
                     ckpt_path=checkpoint if resumed else None,
                 )
-            self._end("done", transitions=self._finish())
+            self._end("done", self._early_stop(), transitions=self._finish())
         except InterruptedRun as stop:
             self._end("interrupted")
             return 128 + stop.signal_number
@@ -167,6 +169,16 @@ class Run:
                 self._end(status, f"{type(error).__name__}: {error}")
             raise
         return 0
+
+    def _early_stop(self) -> str | None:
+        step, length = self.trainer.global_step, self.experiment.length
+        if step >= length.steps:
+            return None
+        switches = (part for part in walk(self.experiment.model.policy) if isinstance(part, Switch))
+        missed = [s.epoch for s in switches if s.epoch * length.steps_per_epoch >= step]
+        return "a callback ended it early" + (
+            f", before the Switch at epoch {min(missed)}" if missed else ""
+        )
 
     def _finish(self) -> dict[str, Any]:
         if not self.trainer.is_global_zero:
@@ -188,7 +200,7 @@ class Run:
 
     def _say(self, line: str) -> None:
         if self.trainer.is_global_zero:
-            print(line, flush=True)
+            say(line)
 
     def _record_launch(self, trainer: Trainer, model: Any) -> None:
         if trainer.is_global_zero:

@@ -37,12 +37,17 @@ class TrainingMonitor(Callback):
     """
 
     def __init__(self) -> None:
-        self.loss = math.nan  # the mean of the points last written
+        self._epoch_sum, self._epoch_steps = 0.0, 0
         self._speeds: list[float] = []
         self._pending: list[tuple[int, float, Tensor, Tensor]] = []
         self._losses: list[Tensor] = []
         self._stepped: tuple[float, Tensor] | None = None
         self._images, self._since = 0, time.perf_counter()
+
+    @property
+    def epoch_loss(self) -> float:
+        """The mean over this epoch's points that have been written."""
+        return self._epoch_sum / self._epoch_steps if self._epoch_steps else math.nan
 
     @property
     def images_per_second(self) -> float | None:
@@ -82,6 +87,7 @@ class TrainingMonitor(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.flush(trainer)
+        self._epoch_sum, self._epoch_steps = 0.0, 0
 
     def flush(self, trainer: Trainer) -> None:
         """Write the waiting points. Every rank must call this at the same step."""
@@ -90,7 +96,8 @@ class TrainingMonitor(Callback):
         steps, rates, local_losses, norms = zip(*self._pending, strict=True)
         self._pending = []
         losses = trainer.strategy.reduce(torch.stack(local_losses).float()).tolist()
-        self.loss = statistics.fmean(loss for loss in losses)
+        self._epoch_sum += sum(losses)
+        self._epoch_steps += len(losses)
         points = zip(steps, rates, losses, torch.stack(norms).tolist(), strict=True)
         for step, rate, loss, norm in points:
             log_to_all(
@@ -100,7 +107,8 @@ class TrainingMonitor(Callback):
                 raise DivergedError(f"the training loss is {loss}", step)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"speeds": self._speeds}
+        return {"speeds": self._speeds, "epoch": (self._epoch_sum, self._epoch_steps)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._speeds = list(state_dict["speeds"])
+        self._epoch_sum, self._epoch_steps = state_dict.get("epoch", (0.0, 0))
