@@ -4,7 +4,7 @@ import torch
 
 import orthores
 from orthores.models.stock import pretrained_normalization
-from orthores.policies import Linear, Unified
+from orthores.policies import Linear, ReZero, Unified
 
 
 @pytest.mark.parametrize("name", ["test_vit", "test_convnext"])
@@ -60,3 +60,15 @@ def test_a_failed_download_is_one_message(monkeypatch):
     monkeypatch.setattr("timm.models._builder.load_pretrained", offline)
     with pytest.raises(orthores.InputError, match=r"cannot download .*no route"):
         orthores.create_model("timm/test_vit", num_classes=3, pretrained=True)
+
+
+@pytest.mark.filterwarnings("error")
+def test_rezero_can_train_a_model_whose_branches_timm_starts_at_zero():
+    net = orthores.create_model("timm/test_resnet", num_classes=3, image_size=32, policy=ReZero())
+    net(torch.randn(4, 3, 32, 32)).square().sum().backward()
+    assert all(site.update.alpha.grad != 0 for site in orthores.find_sites(net))
+
+    stock = timm.create_model("test_resnet")
+    with pytest.warns(UserWarning, match="neither will ever train"):
+        orthores.retrofit(stock, ReZero(), torch.randn(2, 3, 32, 32))
+    assert not stock.layer1[0].bn2.weight.any()

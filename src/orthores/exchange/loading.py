@@ -105,7 +105,9 @@ def restore(
     if any(isinstance(module, ResidualSite) for module in model.modules()):
         apply_policy(model, policy)
     else:
-        retrofit(model, policy, _example(stored, model) if example is None else example)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*start at zero")  # only until the weights are in
+            retrofit(model, policy, _example(stored, model) if example is None else example)
     sites = [site.info.name for site in find_sites(model)]
     if stored.sites not in (None, sites):
         raise InputError(f"was saved with the sites {stored.sites}, but this model has {sites}")

@@ -7,13 +7,17 @@ import timm
 from torch import nn
 
 from orthores.errors import InputError
+from orthores.residual.basic import Linear
+from orthores.residual.learned import starts_closed
 from orthores.residual.policy import Policy
-from orthores.retrofitting import retrofit
+from orthores.residual.site import ResidualSite, apply_policy
+from orthores.retrofitting.installing import retrofit, warn_of_stuck_sites
 from orthores.retrofitting.values import image_outline, stand_in
 
 __all__: list[str] = []
 
 Channels = tuple[float, ...]
+_NORMS = (nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm)
 
 
 def create_timm_model(
@@ -52,9 +56,23 @@ def create_timm_model(
             raise InputError(f"checkpointing is set, but timm/{name} has no such option") from error
     try:
         example = stand_in(image_outline(image_size), next(model.parameters()))
-        return retrofit(model, policy, example)
+        apply_policy(retrofit(model, Linear(), example), policy)
     except InputError as error:
         raise InputError(f"timm/{name} at {image_size} px: {error}") from error
+    if not pretrained:
+        _open_branches(model)
+    warn_of_stuck_sites(model, example)
+    return model
+
+
+def _open_branches(model: nn.Module) -> None:
+    """timm starts some branches' last norm at zero. Under ReZero's zero, neither would move."""
+    for block in model.modules():
+        sites = [child for child in block.children() if isinstance(child, ResidualSite)]
+        if any(starts_closed(site.update) for site in sites):
+            for norm in (module for module in block.modules() if isinstance(module, _NORMS)):
+                if norm.weight is not None and not norm.weight.any():
+                    nn.init.ones_(norm.weight)
 
 
 def pretrained_normalization(model: nn.Module) -> tuple[Channels, Channels]:

@@ -63,6 +63,14 @@ class _ReZeroUpdate(_ScalarUpdate):
         return self.inner(x, self.alpha * f)
 
 
+def starts_closed(update: nn.Module) -> bool:
+    """Whether the branch gets no gradient until a ReZero's alpha has moved."""
+    return any(
+        isinstance(module, _ReZeroUpdate) and "after" not in name.split(".")  # of a Switch
+        for name, module in update.named_modules()
+    )
+
+
 _STARTS = {"linear": (math.sqrt(2), math.pi / 4), "orthogonal": (1.0, 0.0)}
 
 

@@ -1,13 +1,15 @@
 """Putting sites into a model, and taking them out again unless they prove right."""
 
+import warnings
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from orthores.errors import InputError
+from orthores.residual.learned import starts_closed
 from orthores.residual.policy import Policy
-from orthores.residual.probe import call_model, side_pass
+from orthores.residual.probe import call_model, measure_stream, side_pass
 from orthores.residual.site import ResidualSite, apply_policy, find_sites
 from orthores.retrofitting.planning import BlockPlan, plan_sites
 from orthores.retrofitting.rewriting import class_with_sites
@@ -48,7 +50,19 @@ def retrofit(model: _Model, policy: Policy, example_input: Any) -> _Model:
         apply_policy(model, policy)
         undo.pop_all()
     setattr(model, EXAMPLE_ATTRIBUTE, outline(example_input))
+    warn_of_stuck_sites(model, example_input)
     return model
+
+
+def warn_of_stuck_sites(model: nn.Module, example: Any) -> None:
+    closed = [site.info.name for site in find_sites(model) if starts_closed(site.update)]
+    statistics = measure_stream(model, map_tensors(Tensor.clone, example)) if closed else {}
+    if stuck := [name for name in closed if statistics[name]["f_norm"] == 0]:
+        warnings.warn(
+            f"{len(stuck)} branches, such as {stuck[0]}, start at zero, as ReZero's alpha does, so "
+            "neither will ever train; start them elsewhere, as with timm's zero_init_last=False",
+            stacklevel=3,
+        )
 
 
 def _add_sites(model: nn.Module, example: Any, undo: ExitStack) -> None:
