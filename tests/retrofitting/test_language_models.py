@@ -88,3 +88,14 @@ def test_cross_attention_never_stays_linear_in_silence():
     orthores.retrofit(model, Orthogonal(), tokens)
     with pytest.raises(orthores.InputError, match="example did not, so it has no site"):
         model(**attending)
+
+
+@each_family
+def test_stream_statistics_leave_out_padding(family):
+    model, tokens = build(family)
+    orthores.retrofit(model, Orthogonal(), tokens)
+    padded = torch.nn.functional.pad(tokens, (0, 5))
+    measured = orthores.measure_stream(model, {"input_ids": padded, "attention_mask": padded > 0})
+    torch.testing.assert_close(
+        measured, orthores.measure_stream(model, tokens), rtol=1e-4, atol=1e-6
+    )

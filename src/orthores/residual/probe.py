@@ -26,11 +26,13 @@ def measure_stream(model: nn.Module, inputs: Any) -> dict[str, dict[str, float]]
     Args:
         model: Any module that holds residual sites.
         inputs: A tensor, a tuple of positional arguments or a mapping of keyword arguments.
+            Tokens that a mapping's `attention_mask` marks as padding are left out.
     """
     measured: dict[str, list[Tensor]] = {}
+    mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
 
     def record(site: ResidualSite, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        statistics = _statistics(site.info.feature_dim, *args, **kwargs)
+        statistics = _statistics(site.info.feature_dim, mask, *args, **kwargs)
         measured.setdefault(site.info.name, []).append(statistics)
 
     with ExitStack() as hooks, side_pass(model):
@@ -43,7 +45,10 @@ def measure_stream(model: nn.Module, inputs: Any) -> dict[str, dict[str, float]]
     }
 
 
-def _statistics(dim: int, x: Tensor, f: Tensor) -> Tensor:
+def _statistics(dim: int, mask: Tensor | None, x: Tensor, f: Tensor) -> Tensor:
+    if mask is not None and dim == -1 and mask.shape == x.shape[:-1]:
+        real = mask.to(x.device).bool()
+        x, f = x[real], f[real]
     x, f = x.float(), f.float()
     squares = torch.stack([(v * v).sum(dim).flatten() for v in (x, f, *split_branch(x, f, dim))])
     norms = squares.sqrt()
