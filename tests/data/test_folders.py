@@ -177,7 +177,9 @@ def test_validation_is_the_same_cached_or_not(root):
     assert identities(cached.val_dataloader()) == identities(lazy.val_dataloader())
 
 
-@pytest.mark.parametrize("names", [("training_set", "test_set"), ("TrainData", "seg-val")])
+@pytest.mark.parametrize(
+    "names", [("training_set", "test_set"), ("TrainData", "seg-val"), ("TrainImages", "TestImages")]
+)
 def test_splits_under_other_names_are_not_taken_for_classes(tmp_path, names):
     for name in names:
         for kind in "cat", "dog":
@@ -213,3 +215,21 @@ def test_flat_splits_are_refused_but_not_classes_that_sound_like_them(tmp_path):
         for index in range(2):
             put(tmp_path / "things" / name / f"{index}.png", png(PIXELS))
     assert opened("folder", tmp_path / "things").classes == names
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        ("train/a train/b dev/a dev/b test/a test/b", "is the test split.*not used: dev"),
+        ("train/a train/b dev/a dev/b", "held out of train.*not used: dev"),
+        ("images/a images/b masks/a masks/b", "the folders in images look like classes"),
+        ("a b flowers/a flowers/b", "the folders in flowers look like classes"),
+        ("a b c old/train/a old/train/b old/val/a", "taken from old.*not used: a, b, c"),
+    ],
+)
+def test_a_doubtful_layout_gets_a_warning(tmp_path, folders, message):
+    for folder in folders.split():
+        for index in range(2):
+            put(tmp_path / "set" / folder / f"{index}.png", png(PIXELS))
+    with pytest.warns(UserWarning, match=message):
+        opened("folder", tmp_path / "set")

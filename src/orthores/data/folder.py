@@ -8,7 +8,7 @@ from pathlib import Path
 
 from orthores.data.catalog import Catalog, SplitReaders
 from orthores.data.datamodule import ImageDataModule
-from orthores.data.files import subfolders
+from orthores.data.files import images_in, subfolders
 from orthores.data.readers.folders import (
     SPLIT_ALIASES,
     find_class_folders,
@@ -50,11 +50,12 @@ class FolderDataModule(ImageDataModule):
         splits = split_folders(folder)
         if "test" in splits and "test" not in readers:
             warnings.warn(f"{splits['test']}: has no labels, so `test` uses val", stacklevel=2)
-        if set(readers) == {"train"} and len(children := subfolders(folder)) > 1:
-            others = ", ".join(child.name for child in children if child != splits["train"])
+        others = [child.name for child in subfolders(folder) if child not in splits.values()]
+        if others and "train" in readers and "val" not in readers:
+            source = "is the test split" if "test" in readers else "is held out of train"
             warnings.warn(
-                f"{folder}: no folder is named val, so validation images are held out of train, "
-                f"and these are not used: {others}",
+                f"{folder}: no folder is named val, so validation {source}, and these are not "
+                f"used: {', '.join(others)}",
                 stacklevel=2,
             )
         return readers
@@ -89,6 +90,12 @@ def _data_folder(root: Path) -> Path:
         )
     if len(children) == 1 and not is_flat(children[0]):
         return _data_folder(children[0])
+    if inside and (beside := [c.name for c in children if c != inside[0] and images_in(c)]):
+        warnings.warn(
+            f"{root}: the data set is taken from {inside[0].name}, and the images in these are not "
+            f"used: {', '.join(beside)}",
+            stacklevel=3,
+        )
     return inside[0] if inside else root
 
 
@@ -96,7 +103,7 @@ def _check_children_are_classes(folder: Path) -> None:
     """Images count at any depth, so splits under other names would pass for two classes."""
     children = subfolders(folder)
     train, val = (
-        next((c for c in children if word.search(c.name.lower())), None) for word in _SPLIT_WORDS
+        next((c for c in children if word.search(_words(c.name))), None) for word in _SPLIT_WORDS
     )
     # Among many flat folders, train_station and test_tube are classes.
     if train and val and train != val and (len(children) <= 3 or not is_flat(train)):
@@ -110,6 +117,26 @@ def _check_children_are_classes(folder: Path) -> None:
             "arrange the images as train/CLASS and val/CLASS",
             stacklevel=3,
         )
+    elif nested := [child.name for child in children if _repeats_names(child, children)]:
+        warnings.warn(
+            f"{folder}: the classes are {', '.join(c.name for c in children[:6])}, but the folders "
+            f"in {nested[0]} look like classes too; if they are, point data.root there",
+            stacklevel=3,
+        )
+
+
+def _words(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+
+
+def _repeats_names(child: Path, children: list[Path]) -> bool:
+    """As after unzipping twice, or with images and masks side by side."""
+    inner = {folder.name for folder in subfolders(child)}
+    if len(inner) < 2:
+        return False
+    neighbour = children[children.index(child) - 1]
+    beside = [*children, *(subfolders(neighbour) if neighbour != child else ())]
+    return inner <= {folder.name for folder in beside}
 
 
 def _holds_splits(folder: Path) -> bool:
