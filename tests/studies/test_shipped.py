@@ -48,6 +48,7 @@ def test_dry_run_and_published_values(name, tmp_path, capsys, monkeypatch):
     found = []
     for run in (run for run in plans[0].runs if run.seed == 0):
         settings = run.settings | {"data.image_size": sizes.get(run.settings["data.name"], 32)}
+        settings["plan.device_batch"] = settings["data.batch_size"]  # as on one device
         if value := published_score(settings, rate_varies=name == "learning_rate"):
             found.append((settings["model.arch"], settings["data.name"], value.table, value.mean))
     rows = [
