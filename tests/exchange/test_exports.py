@@ -9,9 +9,12 @@ import onnxruntime
 import pytest
 import timm
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 import orthores
+from orthores.cli import main
+from orthores.errors import InputError
 from orthores.exchange import saving
 from orthores.policies import Linear, Orthogonal, ReZero, StreamScale, Switch, Unified
 from tests.retrofitting.families import VIT, build, logits
@@ -246,3 +249,34 @@ def test_damaged_and_missing_files_are_named(export):
     description.unlink()
     with pytest.raises(orthores.InputError, match="not a whole export"):
         orthores.load(export)
+
+
+def test_a_dynamic_image_size_is_kept(tmp_path):
+    model = timm.create_model("vit_tiny_patch16_224", dynamic_img_size=True, **VIT).eval()
+    orthores.save(orthores.retrofit(model, Orthogonal(), torch.randn(1, 3, 16, 16)), tmp_path)
+    larger = torch.randn(1, 3, 32, 32)
+    assert torch.equal(orthores.load(tmp_path)(larger), model(larger))
+
+
+def test_class_names_must_match_the_head(tmp_path):
+    net = small_vit()
+    net.class_names = ["a", "b", "c"]
+    with pytest.raises(InputError, match="has 3 names, but the model 2 classes"):
+        orthores.save(net, tmp_path)
+
+
+def test_predict_reads_a_transformers_export_that_says_its_preprocessing(tmp_path, capsys):
+    model, images = build("hf_vit")
+    orthores.retrofit(model, Orthogonal(), images)
+    Image.new("RGB", (16, 16), "white").save(tmp_path / "white.png")
+    command = ["predict", f"--ckpt_path={tmp_path}", str(tmp_path / "white.png"), "--top_k=1"]
+    model.preprocessing = {"mean": [0.5] * 3, "std": [0.5] * 3}
+    orthores.save(model, tmp_path)
+    assert main(command) == 2
+    assert "preprocessing.image_size: missing" in capsys.readouterr().err
+
+    model.preprocessing["image_size"] = 16
+    orthores.save(model, tmp_path, overwrite=True)
+    assert main(command) == 0
+    expected = logits(model, torch.ones(1, 3, 16, 16)).softmax(-1).max().item()
+    assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(expected, abs=1e-4)

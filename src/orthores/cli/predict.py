@@ -47,9 +47,12 @@ def main(args: list[str]) -> int:
     header = [("image", "rank", "class", "probability")]
     for names, images in batches:
         with torch.inference_mode():
-            probabilities = net(images.to(device)).softmax(-1)
+            output = net(images.to(device))
+        probabilities = getattr(output, "logits", output).softmax(-1)  # as transformers wraps them
         top = probabilities.topk(min(options.top_k, probabilities.shape[-1]))
         classes = getattr(net, "class_names", None) or range(probabilities.shape[-1])
+        if len(classes) != probabilities.shape[-1]:
+            raise InputError(f"{options.ckpt_path}: its class names do not match its outputs")
         rows.writerows(header)
         header = []
         for name, values, labels in zip(names, *(t.tolist() for t in top), strict=True):

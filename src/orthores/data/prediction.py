@@ -39,6 +39,8 @@ def load_for_prediction(paths: Sequence[str | Path], preprocessing: Mapping[str,
     for key, known in RESIZE_RULE.items():
         if preprocessing.get(key, known) != known:
             raise InputError(f"preprocessing.{key}: expected {known}, not {preprocessing[key]!r}")
+    for key in sorted({"image_size", "mean", "std"} - preprocessing.keys()):
+        raise InputError(f"preprocessing.{key}: missing; it needs image_size, mean and std")
     size = preprocessing["image_size"]
     decode_size = preprocessing.get("decode_size", size)
     pixels = np.empty((len(paths), 3, decode_size, decode_size), dtype=np.uint8)

@@ -19,6 +19,8 @@ _TIMM_OPTIONS = {
     "num_classes",
     "in_chans",
     "img_size",
+    "dynamic_img_size",
+    "dynamic_img_pad",
     "global_pool",
     "patch_size",
     "embed_dim",
@@ -64,6 +66,9 @@ def _describe_timm(model: Any, example: Tensor) -> Iterator[dict[str, Any]]:
     if config.get("fixed_input_size"):
         size = getattr(getattr(model, "patch_embed", None), "img_size", None)
         options["img_size"] = list(size or example.shape[2:])
+    if getattr(model, "dynamic_img_size", False):
+        pads = getattr(model.patch_embed, "dynamic_img_pad", False)
+        options |= {"dynamic_img_size": True, "dynamic_img_pad": pads}
     pool = getattr(model, "global_pool", None)
     if isinstance(pool := getattr(pool, "pool_type", pool), str):
         options["global_pool"] = pool

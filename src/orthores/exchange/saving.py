@@ -95,13 +95,22 @@ def _describe(model: nn.Module, example: Any) -> StoredModel:
         weights=dict(model.state_dict()),
         architecture=None,
         policy=policy,
-        class_names=_plain_attribute(model, "class_names", list),
+        class_names=_class_names(model),
         preprocessing=_plain_attribute(model, "preprocessing", dict),
         progress=None if progress is None else dataclasses.asdict(progress),
         example_input=outlined,
         sites=[site.info.name for site in sites],
         buffer_dtype=str(dtypes.pop()).removeprefix("torch.") if len(dtypes) == 1 else None,
     )
+
+
+def _class_names(model: Any) -> list[str] | None:
+    names = _plain_attribute(model, "class_names", list)
+    own = getattr(model, "architecture", None)
+    count = getattr(model, "num_classes", own.get("num_classes") if isinstance(own, dict) else None)
+    if names and count and len(names) != count:
+        raise InputError(f"model.class_names has {len(names)} names, but the model {count} classes")
+    return names
 
 
 def _plain_attribute(model: nn.Module, name: str, expected: type) -> Any:

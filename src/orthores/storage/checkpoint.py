@@ -5,6 +5,7 @@ more entry, `orthores`. docs/runs.md lists its keys.
 """
 
 import pickle
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,10 @@ __all__: list[str] = []
 
 CHECKPOINT_VERSION = 1
 NET_PREFIX = "net."
+_OTHER_FILES = (
+    "the paper's authors' checkpoints work with export and with predict on image files, and their "
+    "bare state dicts with orthores.load_authors_weights"
+)
 
 
 def read_tensors(path: Path) -> Any:
@@ -28,8 +33,11 @@ def read_tensors(path: Path) -> Any:
     except PermissionError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except Exception as error:  # a damaged file can fail in any way inside the unpickler
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-            cause = "holds pickled objects, which could run code and are never loaded"
+        found = isinstance(error, pickle.UnpicklingError) and re.search(r"GLOBAL (\S+)", str(error))
+        if found and found[1] == "argparse.Namespace":
+            cause = f"not an orthores checkpoint; {_OTHER_FILES}"
+        elif found:
+            cause = f"holds pickled objects ({found[1]}), which could run code and are never loaded"
         else:
             cause = "is truncated, damaged or not a checkpoint"
         raise InputError(f"{path}: {cause}") from error
@@ -41,7 +49,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 def checked_checkpoint(path: Path, content: Any) -> dict[str, Any]:
     if not isinstance(content, dict) or not isinstance(content.get("orthores"), dict):
-        raise InputError(f"{path}: not an orthores checkpoint")
+        raise InputError(f"{path}: not an orthores checkpoint; {_OTHER_FILES}")
     check_format_version(path, content["orthores"].get("format_version"), CHECKPOINT_VERSION)
     return content
 
