@@ -217,3 +217,12 @@ def test_a_split_drawn_from_a_changed_folder_is_not_scored(tmp_path, capsys):
     assert "pets has changed" in refusal(capsys, "validate", last)
     with pytest.warns(UserWarning, match="images that differ from the run's"):
         output(capsys, "validate", last, f"--data.root={copy}")
+
+
+def test_a_holdout_is_still_scored_after_the_test_split_changed(tmp_path, capsys):
+    write_tiny_dataset("folder", tmp_path / "images")
+    data = {"name": "folder", "root": f"{tmp_path}/images", "image_size": 8, "holdout": 0.3}
+    result = fit(tmp_path / "run", *VIT, *flags({"data": data}), "--data.batch_size=4")
+    next((tmp_path / "images/val").rglob("*.png")).unlink()
+    found = scores(capsys, "validate", f"--ckpt_path={tmp_path}/run/checkpoints/last.ckpt")
+    assert found["val_loss"] == pytest.approx(result["val_loss"], abs=1e-5)

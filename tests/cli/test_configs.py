@@ -60,6 +60,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ("model: {policy: {class_path: PerLayer, blocks: [6]}}", "block 6 is out of range"),
         ("trainer: {max_epochs: -1}", "trainer.max_epochs must be 1 or more"),
         ("trainer: {max_time: '00:01:00:00'}", "trainer.max_time is not an option here"),
+        ("trainer: {precision: bf16-true}", "trainer.precision must be one of auto"),
         ("trainer: {strategy: fsdp}", "trainer.strategy must be one of"),
         ("trainer: {precision: 16, accelerator: cpu}", "16-mixed needs a GPU"),
         ("base: a.yaml", "its own base"),

@@ -175,6 +175,12 @@ def test_parquet_without_class_names_keeps_its_numbers(tmp_path):
     assert [label for label, _ in identities(data.val_dataloader())] == [0, 2, 1, 3]
 
 
+def test_cifar10s_parquet_without_class_names_does_not_pass_for_cifar100(tmp_path):
+    layouts.write_parquet(tmp_path / "data", make_sample("cifar10", 4), named=False)
+    with pytest.raises(InputError, match="no label above 9"):
+        opened("cifar100", tmp_path / "data")
+
+
 def test_sets_side_by_side_are_told_apart(tmp_path):
     folders = {name: name for name in CLASSES} | {"cifar10": "CIFAR-10", "cifar100": "my copy"}
     for name, folder in folders.items():

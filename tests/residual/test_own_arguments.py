@@ -9,7 +9,7 @@ import pytest
 from orthores.cli.parsing import ConfigCLI
 from orthores.errors import InputError
 from orthores.policies import Linear, Policy, Stochastic
-from orthores.residual.spec import from_spec, to_spec
+from orthores.residual.spec import from_spec, reloadable_spec, to_spec
 from tests.tiny import tiny_model
 
 
@@ -72,3 +72,8 @@ def test_mistyped_arguments_are_refused(tmp_path, text, message):
 def test_build_must_return_a_module():
     with pytest.raises(InputError, match=r"must return an nn\.Module"):
         tiny_model("vit_nano", Mine())
+
+
+def test_a_policy_that_would_not_load_again_is_refused_before_training():
+    with pytest.raises(InputError, match="annotate the option"):
+        reloadable_spec(Mine(bare={0: 1.0}))

@@ -43,6 +43,10 @@ def test_fit_warns_of_new_code_but_not_of_new_comments(rule, tmp_path):
         fit(tmp_path, *ARGS)
 
     rule.write_text(RULE.replace("Linear", "Orthogonal"))
+    last = tmp_path / "checkpoints/last.ckpt"
+    for command in ["validate"], ["export", f"--out={tmp_path}/exported"]:
+        with pytest.warns(UserWarning, match="edited since these weights were trained"):
+            assert main([*command, f"--ckpt_path={last}"]) == 0
     for _ in "finished", "resumed":
         with pytest.warns(UserWarning, match="edited_rule has been edited since this run began"):
             assert fit(tmp_path, *ARGS)["own_code"] == began

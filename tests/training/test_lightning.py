@@ -3,6 +3,7 @@
 import csv
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -132,3 +133,45 @@ def test_compile_auto_on_a_cpu(monkeypatch, arch, steps, expected):
     monkeypatch.setattr(compiling, "_compiler_works", lambda device: True)
     net, cpu = tiny_model(arch, Linear()), torch.device("cpu")
     assert compiling.compile_if_wanted(net, "auto", device=cpu, steps=steps) == expected
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """Built from NumPy's numbers, which a checkpoint must not pickle."""
+    folder, numbers = tmp_path_factory.mktemp("stock"), np.arange(11)
+    options = {"num_classes": numbers[10], "seed": numbers[1], "drop_path": np.float64(0.1)}
+    module = ViTClassifier(
+        "vit_nano", optimizer=torch.optim.AdamW, image_size=8, **SHAPES["vit_nano"] | options
+    )
+    trainer = trainer_in(folder, max_epochs=1)
+    trainer.fit(module, create_datamodule(batch_size=16, subset=400))
+    trainer.save_checkpoint(folder / "a.ckpt")
+    return folder / "a.ckpt"
+
+
+def test_a_loaded_module_returns_its_scores_on_the_data_that_it_knows(tmp_path, checkpoint):
+    module = ViTClassifier.load_from_checkpoint(checkpoint, weights_only=True)
+    (returned,) = trainer_in(tmp_path).test(module, create_datamodule(), verbose=False)
+    assert returned["test/acc1"] == pytest.approx(module.last_scores["acc1"])
+
+    reordered, brighter = create_datamodule(), create_datamodule()
+    reordered.use_classes(list("9876543210"))
+    brighter.use_normalization([0.5] * 3, [0.5] * 3)
+    for data, advice in (reordered, "use_classes"), (brighter, "use_normalization"):
+        with pytest.raises(orthores.InputError, match=advice):
+            trainer_in(tmp_path).validate(module, data)
+
+
+def test_a_stock_trainers_checkpoint_knows_its_training_images(checkpoint, capsys):
+    assert (
+        main(["validate", f"--ckpt_path={checkpoint}", "--data.name=digits", "--data.holdout=0.5"])
+        == 2
+    )
+    assert "was trained on" in capsys.readouterr().err
+
+
+def test_a_switch_warns_when_it_runs_loaded_weights_at_no_known_epoch():
+    net = tiny_model("vit_nano", Switch(epoch=1)).eval()
+    net.load_state_dict(net.state_dict())
+    with pytest.warns(UserWarning, match="after loading weights"):
+        net(images())

@@ -2,7 +2,6 @@
 
 import tempfile
 import warnings
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from orthores.cli.experiment import blaming, build_data, trainer_objects
 from orthores.cli.parsing import ConfigCLI
 from orthores.cli.stored import asks_for_help, given_checkpoint, stored_assignments, trained_size
 from orthores.config.layers import COMMAND_LINE
+from orthores.config.own_code import warn_if_edited
 from orthores.config.settings import differences, settings_of
 from orthores.data import ImageDataModule
 from orthores.errors import InputError
@@ -27,7 +27,6 @@ __all__: list[str] = []
 
 # How a run was launched says nothing about the machine that scores it.
 _NOT_INHERITED = ("trainer.", "optimizer", "schedule", "data.num_workers", "data.cache_dir")
-_SPLIT_OPTIONS = ("holdout", "val_fraction", "split_seed", "subset", "val_subset")
 _TRAINING_ONLY = ("init_from", "run_dir", "optimizer", "schedule", "checkpoint", "stream")
 
 
@@ -92,8 +91,7 @@ def open_data(cli: ConfigCLI, stored: dict[str, Any], stage: str) -> ImageDataMo
         data.setup(stage)
     if data.num_classes != (classes := stored["architecture"]["num_classes"]):
         raise InputError(f"the data has {data.num_classes} classes, and the model {classes}")
-    if "settings" in stored:
-        _refuse_training_images(cli, data, stored, "test" if stage == "test" else "val")
+    _refuse_training_images(cli, data, stored, "test" if stage == "test" else "val")
     return data
 
 
@@ -101,9 +99,7 @@ def _refuse_training_images(
     cli: ConfigCLI, data: ImageDataModule, stored: dict[str, Any], split: str
 ) -> None:
     """A held-out split is drawn anew here, and one image more or less changes all of it."""
-    earlier = stored["config"]["data"]
-    trained = replace(data.options, **{name: earlier[name] for name in _SPLIT_OPTIONS})
-    count = data._count_trained_on(split, trained, stored["settings"]["data.fingerprint"])
+    count = data._count_trained_on(split, stored.get("training_split"))
     if count:
         raise InputError(
             f"the model was trained on {count} of these {data.split_sizes[split]} images; leave "
@@ -111,7 +107,8 @@ def _refuse_training_images(
         )
     if count is None:
         risk = f"the {split} split is drawn from images that differ from the run's"
-        if all(cli.resolved["data"][name] == earlier[name] for name in ("name", "root")):
+        earlier = stored.get("config", {}).get("data", {})
+        if all(cli.resolved["data"][name] == earlier.get(name) for name in ("name", "root")):
             raise InputError(
                 f"data.root: {earlier['root']} has changed: {risk}, and would hold some that the "
                 "model was trained on; restore them, or score a folder with its own val split"
@@ -126,6 +123,7 @@ def _score(command: str, args: list[str]) -> int:
         hardware = resolve_hardware(options)
     data = open_data(cli, stored, command)
     policy = from_spec(stored["policy"])
+    warn_if_edited(stored)
     model = classifier_for(stored["architecture"]["arch"])(**stored["architecture"], policy=policy)
     model.on_load_checkpoint(checkpoint)
     model.load_state_dict(checkpoint["state_dict"])

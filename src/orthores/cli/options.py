@@ -1,7 +1,7 @@
 """The options of `fit` and its relatives, declared to LightningCLI."""
 
 import inspect
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from jsonargparse import ActionConfigFile
 from lightning.pytorch import Trainer
@@ -49,6 +49,7 @@ DEFAULT_CLASSES = {"optimizer": "torch.optim.AdamW", "schedule": "WarmupCosine"}
 
 _Limit = int | float | None
 _Precision = Literal["auto", "32-true", "bf16-mixed", "16-mixed", 32, "bf16", 16]
+PRECISIONS = [str(value) for value in get_args(_Precision)]
 # Name: type, default and help, where they differ from Lightning's.
 _TRAINER_OPTIONS: dict[str, tuple[Any, Any, str]] = {
     "devices": (

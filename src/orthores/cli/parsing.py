@@ -133,6 +133,8 @@ def _check_assignment(assignment: Assignment, defaults: Any) -> None:
             raise InputError(f"{_where(assignment)} is a section, and must hold `key: value` lines")
         hints = [f"; did you mean {name}?" for name in difflib.get_close_matches(key, known, 1)]
         raise InputError(f"{_where(assignment)} is not an option{''.join(hints)}")
+    if key == "trainer.precision" and str(assignment.value) not in options.PRECISIONS:
+        raise InputError(f"{_where(assignment)} must be one of {', '.join(options.PRECISIONS)}")
     required = key in options.DEFAULT_CLASSES or defaults.get(key) is not None
     if required and assignment.value in _NULLS:
         raise InputError(f"{_where(assignment)} cannot be null")

@@ -6,6 +6,7 @@ Settings hold a class's path and not its code, so the same command finds the old
 import ast
 import hashlib
 import sys
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -31,3 +32,10 @@ def code_digests(settings: Mapping[str, Any]) -> dict[str, str]:
 def edited_modules(stored: Mapping[str, str], current: Mapping[str, str]) -> str:
     """Their names as text, which is empty if there are none."""
     return ", ".join(name for name, digest in stored.items() if current.get(name, digest) != digest)
+
+
+def warn_if_edited(stored: Mapping[str, Any]) -> None:
+    """For a checkpoint's `orthores` entry, once its policy has been imported."""
+    current = code_digests(stored.get("settings", {}))
+    if edited := edited_modules(stored.get("own_code", {}), current):
+        warnings.warn(f"{edited} has been edited since these weights were trained", stacklevel=2)

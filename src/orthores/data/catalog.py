@@ -5,6 +5,7 @@ import json
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from orthores.errors import InputError
 __all__: list[str] = []
 
 SPLIT_NAMES = ("train", "val", "test")
+_DRAWING_OPTIONS = ("holdout", "val_fraction", "split_seed", "subset")
 SplitReaders = Mapping[str, Callable[[], Split]]
 """Readers under `train`, `val` and `test`, for those that exist. Only the needed are called."""
 
@@ -74,17 +76,28 @@ def divide(shipped: Catalog, options: DataOptions) -> Catalog:
     return Catalog(shipped.classes, splits)
 
 
-def count_trained_on(
-    scored: Split, shipped: Catalog, trained: DataOptions, fingerprint: str
-) -> int | None:
-    """How many of these images a run with those options and that fingerprint trained on.
+def describe_training_split(shipped: Catalog, options: DataOptions) -> dict[str, Any]:
+    """What a checkpoint needs to tell later which images its model was trained on."""
+    source = Catalog(shipped.classes, {"train": shipped.splits["train"]})
+    drawing = {name: getattr(options, name) for name in _DRAWING_OPTIONS}
+    return {
+        "source": source.fingerprint(),
+        "held_out_val": set(shipped.splits) == {"train"},
+        **drawing,
+    }
 
-    None if they are drawn from training images that are not the run's, so that nobody can tell.
+
+def count_trained_on(
+    scored: Split, shipped: Catalog, record: Mapping[str, Any] | None
+) -> int | None:
+    """How many of these images are in the training split of `record`.
+
+    None if they are drawn from training images that are not the record's, so nobody can tell.
     """
     source = shipped.splits.get("train")
     if source is None or scored.images is not source.images:
         return 0
-    earlier = divide(shipped, trained)
-    if earlier.fingerprint() != fingerprint:
+    options = DataOptions(**{name: record[name] for name in _DRAWING_OPTIONS}) if record else None
+    if options is None or describe_training_split(shipped, options) != record:
         return None
-    return int(np.isin(scored.rows, earlier.splits["train"].rows).sum())
+    return int(np.isin(scored.rows, divide(shipped, options).splits["train"].rows).sum())

@@ -20,6 +20,7 @@ from orthores.data.catalog import (
     Catalog,
     SplitReaders,
     count_trained_on,
+    describe_training_split,
     divide,
     read_shipped,
 )
@@ -63,6 +64,7 @@ class ImageDataModule(LightningDataModule):
         self._given_classes: list[str] | None = None
         self._splits: dict[str, Split] = {}
         self._stage: str | None = None
+        self._training_split: dict[str, Any] | None = None
 
     def find_splits(self) -> SplitReaders:
         """A function that reads each split of the set, under `train`, `val` and `test`."""
@@ -118,12 +120,14 @@ class ImageDataModule(LightningDataModule):
         self.classes, self._splits = catalog.classes, catalog.splits
         self.split_sizes = {name: len(self._splits.get(name, ())) for name in SPLIT_NAMES}
         self.fingerprint = catalog.fingerprint()
+        if "train" in decoded.splits:
+            self._training_split = describe_training_split(decoded, options)
         self.is_complete = self._is_whole_set(shipped) and not (
             options.holdout or options.subset or options.val_subset
         )
 
-    def _count_trained_on(self, name: str, trained: DataOptions, fingerprint: str) -> int | None:
-        return count_trained_on(self._split(name), self._shipped, trained, fingerprint)
+    def _count_trained_on(self, name: str, record: dict[str, Any] | None) -> int | None:
+        return count_trained_on(self._split(name), self._shipped, record)
 
     def _is_whole_set(self, shipped: Catalog) -> bool:
         if self.official_counts is None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orthores.config.own_code import warn_if_edited
 from orthores.errors import InputError
 from orthores.exchange.architectures import build
 from orthores.exchange.authors import is_authors_checkpoint, read_authors_checkpoint
@@ -69,6 +70,9 @@ def _read_checkpoint(path: Path, policy: Policy | None) -> StoredModel:
     entry = checked_checkpoint(path, content)["orthores"]
     if not isinstance(content.get("state_dict"), dict):
         raise InputError("has no state_dict")
+    if policy is None:
+        from_spec(entry.get("policy"))  # imports a rule of the user's own
+        warn_if_edited(entry)
     return StoredModel(
         weights=net_weights(content),
         architecture=entry.get("architecture"),

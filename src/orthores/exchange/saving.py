@@ -21,7 +21,7 @@ from orthores.exchange.onnx_file import check_onnx_is_possible, write_onnx
 from orthores.exchange.stored import StoredModel
 from orthores.residual.probe import call_model, measure_stream, side_pass
 from orthores.residual.site import find_sites
-from orthores.residual.spec import to_spec
+from orthores.residual.spec import reloadable_spec, to_spec
 from orthores.retrofitting.values import (
     EXAMPLE_ATTRIBUTE,
     image_outline,
@@ -81,7 +81,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 def _describe(model: nn.Module, example: Any) -> StoredModel:
     sites = find_sites(model)
-    policy, progress = to_spec(sites[0].policy), sites[0].progress
+    policy, progress = reloadable_spec(sites[0].policy), sites[0].progress
     if any(to_spec(site.policy) != policy or site.progress != progress for site in sites):
         raise InputError(
             "the sites differ in policy or progress, but an export holds one of each; give the "
@@ -106,8 +106,8 @@ def _describe(model: nn.Module, example: Any) -> StoredModel:
 
 def _class_names(model: Any) -> list[str] | None:
     names = _plain_attribute(model, "class_names", list)
-    own = getattr(model, "architecture", None)
-    count = getattr(model, "num_classes", own.get("num_classes") if isinstance(own, dict) else None)
+    head = model.get_classifier() if hasattr(model, "get_classifier") else None
+    count = getattr(head, "out_features", None)
     if names and count and len(names) != count:
         raise InputError(f"model.class_names has {len(names)} names, but the model {count} classes")
     return names

@@ -1,5 +1,6 @@
 """Models by name."""
 
+import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -148,7 +149,9 @@ def create_model(
             _initialise(model, _INITIALISERS[init])
         apply_policy(model, policy)  # last, so that `init` leaves a rule's own layers alone
     # What `orthores.load` needs to build this model again.
-    model.architecture = {"arch": arch, **shape, **given}  # type: ignore[assignment]
+    # Through JSON, because NumPy's numbers would need a pickle.
+    described = json.dumps({"arch": arch, **shape, **given}, default=lambda number: number.item())
+    model.architecture = json.loads(described)
     return model
 
 

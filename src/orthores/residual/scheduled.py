@@ -6,6 +6,7 @@ recomputation and resumed runs therefore agree, and a compiled graph never chang
 
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -51,7 +52,7 @@ class _StochasticUpdate(ProjectingUpdate):
         self.p = policy.p
         self.register_buffer("gate", torch.tensor(False), persistent=False)
         self.advance(Progress())
-        self.stuck = 0 < self.p < 1
+        self.stuck, self.loaded = 0 < self.p < 1, False  # evaluation needs no step
 
     def advance(self, progress: Progress) -> None:
         draw = derive_seed("stochastic", progress.seed, progress.step, self.site.name)
@@ -101,7 +102,7 @@ class _GatedSwitch(ProjectingUpdate):
         super().__init__(site, orthogonal.scope, orthogonal.eps)
         self.epoch, self.ends_orthogonal = policy.epoch, orthogonal is policy.after
         self.register_buffer("gate", torch.tensor(not self.ends_orthogonal), persistent=False)
-        self.stuck = True
+        _start_stuck(self)
 
     def advance(self, progress: Progress) -> None:
         self.gate.fill_((progress.epoch >= self.epoch) == self.ends_orthogonal)
@@ -123,7 +124,7 @@ class _GeneralSwitch(nn.Module):
         self.before, self.after = policy.before.build(site), policy.after.build(site)
         self.tokenwise = is_tokenwise(self.before) and is_tokenwise(self.after)
         self.register_buffer("switched", torch.tensor(False), persistent=False)
-        self.stuck = True
+        _start_stuck(self)
 
     def advance(self, progress: Progress) -> None:
         self.switched.fill_(progress.epoch >= self.epoch)
@@ -134,10 +135,21 @@ class _GeneralSwitch(nn.Module):
         return torch.where(self.switched, self.after(x, f), self.before(x, f))
 
 
+def _start_stuck(switch: Any) -> None:
+    switch.stuck, switch.loaded = True, False
+    switch.register_load_state_dict_post_hook(_note_load)
+
+
+def _note_load(switch: Any, incompatible_keys: Any) -> None:
+    """A state dict does not say on which side of the switch its weights were trained."""
+    switch.loaded = True
+
+
 def _warn_if_stuck(update: nn.Module) -> None:
-    if not torch.compiler.is_compiling() and update.training and update.stuck:
+    if not torch.compiler.is_compiling() and update.stuck and (update.training or update.loaded):
         warnings.warn(
             "this policy depends on the step, but is still at step 0: call "
-            "orthores.advance(model, step=..., epoch=..., seed=...) before each optimizer step",
+            "orthores.advance(model, step=..., epoch=..., seed=...) before each optimizer step "
+            "and after loading weights",
             stacklevel=2,
         )

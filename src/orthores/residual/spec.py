@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import json
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -34,6 +35,13 @@ def to_spec(policy: Policy) -> dict[str, Any]:
             f"{cls.__name__} changes its arguments before keeping them, so it would load as "
             "another rule; keep each argument as it was given"
         )
+    return spec
+
+
+def reloadable_spec(policy: Policy) -> dict[str, Any]:
+    """`to_spec`, which fails now if a file that holds it would fail to load."""
+    spec = to_spec(policy)
+    from_spec(json.loads(json.dumps(spec)))
     return spec
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from orthores.data import ImageDataModule
 from orthores.errors import InputError
 from orthores.models.factory import attention_heads, output_layers
-from orthores.residual.site import policy_parameters
+from orthores.residual.site import advance, policy_parameters
 from orthores.residual.spec import to_spec
 from orthores.storage.checkpoint import net_weights
 from orthores.training.classifier import ImageClassifier
@@ -45,6 +45,7 @@ def warm_start(
             f"{path} holds {stored['architecture']}, whose weights do not fit {net.architecture}"
         )
     net.load_state_dict(own | {name: weights[name] for name in own.keys() - fresh.keys()})
+    advance(net, step=0, seed=model.seed)  # a Switch starts again on its first side
     return {
         "path": str(path),
         "sha256": _sha256(path),

@@ -15,7 +15,7 @@ from orthores.models.factory import create_model, family_of
 from orthores.residual.basic import Orthogonal
 from orthores.residual.policy import Policy, Progress
 from orthores.residual.site import advance, find_sites
-from orthores.residual.spec import from_spec, to_spec
+from orthores.residual.spec import from_spec, reloadable_spec, to_spec
 from orthores.storage.checkpoint import CHECKPOINT_VERSION, checked_checkpoint
 from orthores.training import optimization
 from orthores.training.clock import seed_batch
@@ -25,6 +25,8 @@ from orthores.training.schedules import RunLength, Schedule, WarmupCosine
 from orthores.training.scores import Scores
 
 __all__ = ["ImageClassifier", "ResNetClassifier", "TimmClassifier", "ViTClassifier"]
+
+_DESCRIBED = ("classes", "preprocessing")  # attributes of a DataModule that checkpoints keep
 
 
 class ImageClassifier(LightningModule):
@@ -70,21 +72,47 @@ class ImageClassifier(LightningModule):
         self.label_smoothing = label_smoothing
         self.decay_policy_parameters = decay_policy_parameters
         self.wants_compile, self.compiled = compile, False
-        self.seed = torch.initial_seed() if seed is None else seed
+        self.seed = torch.initial_seed() if seed is None else int(seed)
         self._seed_given = seed is not None
         self.length: RunLength | None = None  # None asks the Trainer
         self.last_scores: dict[str, float] = {}
-        self._data: dict[str, Any] = {"classes": None, "preprocessing": None}
+        self._data: dict[str, Any] = dict.fromkeys((*_DESCRIBED, "training_split"))
         self.hparams.update(
             self.net.architecture,
-            policy=to_spec(self.policy),
-            label_smoothing=label_smoothing,
+            policy=reloadable_spec(self.policy),
+            label_smoothing=float(label_smoothing),
             decay_policy_parameters=decay_policy_parameters,
             seed=self.seed,
         )
 
     def forward(self, images: Tensor) -> Tensor:
         return self.net(images)
+
+    def on_fit_start(self) -> None:
+        data = getattr(self.trainer, "datamodule", None)
+        self._data = {name: getattr(data, name, self._data[name]) for name in _DESCRIBED} | {
+            "training_split": getattr(data, "_training_split", None)
+        }
+
+    def on_test_start(self) -> None:
+        """Other class numbers or channel statistics would give a wrong score and no error."""
+        data = getattr(self.trainer, "datamodule", None)
+        if self._is_fitting or not hasattr(data, "use_classes") or not self._data["preprocessing"]:
+            return
+        assert data is not None
+        mean, std = (self._data["preprocessing"][name] for name in ("mean", "std"))
+        if data.classes != self._data["classes"]:
+            raise InputError(
+                "the data's classes are not those that the model was trained on; call "
+                "data.use_classes(orthores.load(checkpoint).class_names) first"
+            )
+        if (list(data.mean), list(data.std)) != (mean, std):
+            raise InputError(
+                "the model was trained with other channel statistics; call "
+                f"data.use_normalization({mean}, {std}) first"
+            )
+
+    on_validation_start = on_test_start
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         advance(self.net, step=self.global_step, epoch=self.current_epoch, seed=self.seed)
@@ -127,8 +155,14 @@ class ImageClassifier(LightningModule):
         self.last_scores = self.scores.finish()
         if not self.trainer.sanity_checking:
             tagged = {f"{split}/{k}": self.last_scores[k] for k in ("loss", "acc1", "acc5")}
-            self.log_dict(tagged, logger=False)  # for callbacks such as EarlyStopping
-            log_to_all(self.trainer, tagged, self.global_step)
+            # For callbacks such as EarlyStopping, and for what `validate` and `test` return.
+            self.log_dict(tagged, logger=False if self._is_fitting else None)
+            if self._is_fitting:
+                log_to_all(self.trainer, tagged, self.global_step)
+
+    @property
+    def _is_fitting(self) -> bool:
+        return self.trainer.state.fn == "fit"
 
     def configure_optimizers(self) -> Any:
         if self.make_optimizer is None:
@@ -146,11 +180,11 @@ class ImageClassifier(LightningModule):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        site, data = find_sites(self.net)[0], getattr(self.trainer, "datamodule", None)
+        site = find_sites(self.net)[0]
         # From the sites, in case `apply_policy` has replaced the policy since.
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]["policy"] = policy = to_spec(site.policy)
         checkpoint.setdefault("orthores", {}).update(
-            {name: getattr(data, name, known) for name, known in self._data.items()},
+            self._data,
             format_version=CHECKPOINT_VERSION,
             architecture=self.net.architecture,
             policy=policy,
@@ -165,7 +199,7 @@ class ImageClassifier(LightningModule):
                 f"the checkpoint was trained under {trained}, but this module has {own}; to change "
                 "the rule on purpose, use init_from or orthores.load(path, policy=...)"
             )
-        self._data = {name: stored[name] for name in self._data}
+        self._data = {name: stored.get(name) for name in self._data}
         if not self._seed_given:
             self.seed = self.hparams["seed"] = stored["progress"]["seed"]
         advance(self.net, **stored["progress"])

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -70,7 +71,8 @@ class TrainingMonitor(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._losses.append(outputs["loss"])  # already divided by the accumulation
-        self._images += len(batch[0]) * trainer.world_size
+        inputs = batch[0] if isinstance(batch, list | tuple) else batch
+        self._images += extract_batch_size(inputs) * trainer.world_size
         if self._stepped is None:
             return
         rate, norm = self._stepped

@@ -71,7 +71,8 @@ def _read_split(paths: list[Path], classes: Sequence[str]) -> Split:
             _column_name(path, file, _IMAGE_COLUMNS)
             column = _column_name(path, file, _LABEL_COLUMNS)
             values = file.read([column], use_threads=False)[column].to_pylist()
-            classes = _declared_classes(file, column) or classes
+            declared = _declared_classes(file, column)
+        classes = declared or classes
         if None in values:
             raise InputError(f"{path}: row {values.index(None)} has no {column}")
         labels += values
@@ -79,6 +80,8 @@ def _read_split(paths: list[Path], classes: Sequence[str]) -> Split:
     images = _ParquetImages(paths, counts)
     if all(isinstance(label, str) for label in labels):
         return Split.of_names(images, labels, origin=paths[0])
+    if not declared and len(classes) == 100 and column == "label" and max(labels) < 10:
+        raise InputError(f"{paths[0]}: has no fine_label and no label above 9, as CIFAR-10")
     if not classes:  # padded, so that the names sort as the numbers do
         numbers = sorted(set(labels))
         names = {number: f"{number:04}" for number in numbers if number >= 0}
