@@ -10,6 +10,7 @@ from filelock import FileLock
 
 from orthores import load_runs
 from orthores.cli import main
+from orthores.reports.discovery import read_comparison
 from tests.studies.tiny import TINY, fit_in_this_process
 
 STUDY = """
@@ -172,3 +173,29 @@ def test_a_signal_saves_and_the_same_command_continues(study, out, capsys):
     ]
     assert (result(run)["status"], result(run)["steps"]) == ("done", 240)
     assert (out / "report" / "figure3.png").stat().st_size > 0
+
+
+def test_a_later_part_keeps_the_warnings_of_an_earlier_one(sweep, launched, out):
+    assert sweep("--only", "orthogonal", "--model.policy", "ReZero") == 0
+    assert sweep("--only", "linear") == 0
+    assert read_comparison(out).warnings == [
+        "--model.policy overrules what the study sets for orthogonal.",
+        "Not all runs had the same overrides: --model.policy.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "culprit"),
+    [
+        ("grid: {size: {big: {model.policy: ReZero}}}\narms: {a: {model.policy: Linear}}", "big"),
+        (
+            "settings: {model.policy: ReZero}\n"
+            "arms: {a: {base: configs/policies/linear.yaml, optimizer.lr: 0.1}}",
+            "settings",
+        ),
+    ],
+)
+def test_an_arm_that_loses_its_rule_is_announced(sweep, study, capsys, text, culprit):
+    study.write_text(text)
+    assert sweep("--dry_run") == 0
+    assert f"{culprit} overrules the model.policy of the arm a" in capsys.readouterr().err

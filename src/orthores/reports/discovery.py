@@ -7,6 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from orthores.config.settings import settings_of
 from orthores.errors import InputError
 from orthores.reports.comparison import Arm, Comparison, Group, confounds, differing_keys, is_under
 from orthores.reports.run import Run, read_run
@@ -77,11 +78,20 @@ def _add_sweep(found: Comparison, sweep: Path, prefix: str) -> None:
             label, baseline = "/".join(filter(None, (prefix, name))), arms.get(content["baseline"])
             found.groups.append(Group(label, list(arms.values()), baseline, content["varies"]))
         found.warnings += [f"{warning}." for warning in content["warnings"]]
+        found.warnings += _unequal_overrides(content["runs"])
         found.title = found.title if prefix else content["title"]
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, OSError) as error:
         raise InputError(f"{path}: damaged ({error!r}); delete it and run the sweep") from error
+
+
+def _unequal_overrides(entries: list[dict[str, Any]]) -> list[str]:
+    """Parts of a sweep may have had other flags, and some tables compare across its grid."""
+    given = [entry["overrides"] for entry in entries]
+    flags = [{key[2:]: value for key, value in zip(g[::2], g[1::2], strict=True)} for g in given]
+    keys = differing_keys(map(settings_of, flags))
+    return [f"Not all runs had the same overrides: --{', --'.join(keys)}."] if keys else []
 
 
 def _listed_run(sweep: Path, entry: dict[str, Any]) -> Run:

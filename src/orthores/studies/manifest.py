@@ -17,7 +17,8 @@ SWEEP_VERSION = 1
 def write_manifest(plan: Plan) -> None:
     """List the planned runs, and keep those that an earlier --only or --seeds made."""
     study = plan.study
-    entries = {entry["folder"]: entry for entry in _earlier_entries(plan)}
+    earlier, warnings = _earlier(plan)
+    entries = {entry["folder"]: entry for entry in earlier}
     entries |= {run.name: _entry(run) for run in plan.runs}
     order = {cell.folder: index for index, cell in enumerate(study.cells)}
     kept = [
@@ -32,12 +33,15 @@ def write_manifest(plan: Plan) -> None:
     ]
     kept.sort(key=lambda entry: (order[entry["folder"].rpartition("/")[0]], entry["seed"]))
     arms = {cell.arm.name: cell.arm for cell in study.cells}
+    # A warning about a flag starts with it, and holds while a run that had the flag is kept.
+    flags = {flag for entry in kept for flag in entry["overrides"][::2]}
+    warnings = [warning for warning in warnings if warning.partition(" ")[0] in flags]
     content = {
         "format_version": SWEEP_VERSION,
         "title": study.title,
         "baseline": study.baseline,
         "varies": sorted({key for arm in arms.values() for key in keys_set_by(arm)}),
-        "warnings": plan.warnings,
+        "warnings": list(dict.fromkeys(warnings + plan.warnings)),
         "runs": kept,
     }
     write_json(plan.out / "sweep.json", content)
@@ -54,16 +58,17 @@ def _entry(run: Run) -> dict[str, Any]:
     }
 
 
-def _earlier_entries(plan: Plan) -> list[dict[str, Any]]:
+def _earlier(plan: Plan) -> tuple[list[dict[str, Any]], list[str]]:
+    """The runs and the warnings that sweep.json already holds."""
     path = plan.out / "sweep.json"
     if not path.exists():
-        return []
+        return [], []
     try:
         content = json.loads(path.read_bytes())
         check_format_version(path, content.get("format_version"), SWEEP_VERSION)
-        return [
-            run | {"folder": str(run["folder"]), "seed": run["seed"]} for run in content["runs"]
-        ]
+        needed = "folder", "seed", "overrides"
+        runs = [run | {key: run[key] for key in needed} for run in content["runs"]]
+        return runs, list(content["warnings"])
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:

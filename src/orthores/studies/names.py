@@ -54,6 +54,23 @@ def refuse_dropped_values(cell: Cell, settings: dict[str, Any]) -> None:
                 )
 
 
+def check_arms(cells: list[Cell], shared: Choice) -> list[str]:
+    """Warnings for arms of whose options the grid or the study's settings undo only some."""
+    warnings = []
+    for cell in (cell for cell in cells if ARM in cell.choices):
+        grid = [choice for axis, choice in cell.choices.items() if axis != ARM]
+        undone = [(key, later) for key in cell.arm.settings for later in grid]
+        # An arm's base may be a whole recipe, which settings are meant to change. Not so its rule.
+        if "model.policy" in keys_set_by(cell.arm) - cell.arm.settings.keys():
+            undone += [("model.policy", later) for later in (shared, *grid)]
+        warnings += [
+            f"{later.name or 'settings'} overrules the {key} of the arm {cell.arm.name}"
+            for key, later in undone
+            if _is_undone(key, later)
+        ]
+    return list(dict.fromkeys(warnings))
+
+
 def check_overrides(cells: list[Cell], flags: list[str]) -> list[str]:
     """An override must not quietly turn a name into a lie."""
     warnings = []

@@ -96,6 +96,7 @@ def plan_sweep(
     if len(cells) * len(seeds) > MAX_RUNS:
         raise InputError(f"--seeds: more runs than the limit of {MAX_RUNS:,}")
     warnings = names.check_overrides(cells, [entry.key for entry in read_arguments(overrides)])
+    warnings += names.check_arms(cells, study.shared)
 
     checked = []
     for cell in tqdm(cells, desc="checking", unit="arm", disable=None, leave=False):
@@ -103,7 +104,8 @@ def plan_sweep(
             settings = check_fit(_fit_arguments(cell, overrides, seeds[0]), load_data=load_data)
             names.refuse_dropped_values(cell, settings)
         except InputError as error:
-            raise InputError(f"{study.path}: {cell.name}: {error}") from error
+            hint = "; give it where the class is named" * ("must come after" in str(error))
+            raise InputError(f"{study.path}: {cell.name}: {error}{hint}") from error
         checked.append((cell, settings))
     warnings += names.check_distinct(study.path, checked, overrides)
     runs = []

@@ -27,6 +27,7 @@ _MAX_SEED = 2**32 - 1
 class Study:
     path: Path
     title: str
+    shared: Choice
     cells: list[Cell]
     baseline: str
     seeds: list[int]
@@ -57,6 +58,7 @@ def read_study(name: str | Path) -> Study:
     return Study(
         path=path,
         title=str(content.get("title", path.stem)),
+        shared=shared,
         cells=[Cell(point, _arguments(shared, point)) for point in points],
         baseline=_baseline(content, list(axes.values())[-1], path),
         seeds=seeds,
@@ -166,7 +168,8 @@ def _baseline(content: dict[str, Any], arms: list[Choice], path: Path) -> str:
         if arm.name == str(wanted) or (arm.listed and wanted in arm.settings.values()):
             return arm.name
     names = ", ".join(arm.name for arm in arms)
-    raise InputError(f"{path}: baseline: {wanted!r} is not an arm; choose from {names}")
+    hint = "" if isinstance(wanted, str) else ", in quotes"
+    raise InputError(f"{path}: baseline: {wanted!r} is not an arm; choose from {names}{hint}")
 
 
 def _arguments(shared: Choice, point: dict[str, Choice]) -> tuple[str, ...]:
