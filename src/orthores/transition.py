@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 
 __all__ = ["Transition", "find_transition"]
 
-_MIN_POINTS = 8
-_MIN_RISE = 0.05  # of the highest value
-_MIN_FALL = 0.02  # of the highest value
+MIN_POINTS = 8
+_MIN_RISE = 0.05  # of the top
+_MIN_FALL = 0.02  # of the top
 _NOISE_MULTIPLE = 5
 _PLATEAU_LEVEL = 0.9  # of the rise
 # Any curve flattens as the learning rate reaches zero, so a late plateau says nothing.
@@ -26,7 +26,7 @@ class Transition:
     Attributes:
         step: The step of the peak or, if the curve levels off without one, of the knee.
         value: The smoothed curve at that step.
-        fall: The share of the highest value that is lost by the last step.
+        fall: The share of the height at the top of the rise that is lost by the last step.
     """
 
     step: int
@@ -46,7 +46,7 @@ def find_transition(steps: ArrayLike, values: ArrayLike) -> Transition | None:
         raise ValueError("steps must increase")
     finite = np.isfinite(curve)
     at, curve = at[finite], curve[finite]
-    if len(curve) < _MIN_POINTS:
+    if len(curve) < MIN_POINTS:
         return None
 
     smooth, noise = _smooth(curve), _NOISE_MULTIPLE * _noise(curve)

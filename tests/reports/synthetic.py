@@ -32,6 +32,8 @@ def write_run(
         "steps": 1000,
         "val_acc1": score - 1 - seed,
         "val_acc1_best5": score,
+        "val_acc1_best": score + 1,
+        "val_loss_best": 1.0,
         "seconds": 10.0,
         "images_per_second": 100.0 + seed,
         "data_complete": True,

@@ -1,4 +1,5 @@
 import itertools
+import json
 
 import matplotlib.style
 import numpy as np
@@ -9,6 +10,7 @@ from matplotlib.colors import to_rgb
 from orthores.reports import style
 from orthores.reports.curve_figure import curve_figure
 from orthores.reports.discovery import read_comparison
+from orthores.reports.option_figures import option_plots
 from orthores.reports.stream_figures import figure3, read_streams, site_rows
 from orthores.reports.transitions import transition_table
 from tests.reports.synthetic import STEPS, vit_sites, write_run
@@ -90,3 +92,40 @@ def test_no_panel_overlaps_another_or_leaves_the_figure(tmp_path):
     ]
     assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
     assert all(figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
+
+
+def keep_steps(folder, steps):
+    header, *lines = (folder / "stream.csv").read_text().splitlines()
+    kept = [line for line in lines if int(line.partition(",")[0]) in steps]
+    (folder / "stream.csv").write_text("\n".join([header, *kept, ""]))
+    result = json.loads((folder / "result.json").read_text()) | {"steps": max(steps)}
+    (folder / "result.json").write_text(json.dumps(result))
+
+
+def test_seeds_of_other_intervals_and_lengths_keep_their_curve_and_say_so(tmp_path):
+    keep_steps(write_run(tmp_path / "0", sites=vit_sites(1)), range(0, 1001, 40))
+    keep_steps(write_run(tmp_path / "1", seed=1, sites=vit_sites(1)), range(0, 601, 60))
+    figure, *_ = draw(tmp_path)
+    steps, cosines = figure.axes[2].lines[0].get_data()
+    assert list(steps) == sorted({*range(0, 601, 40), *range(0, 601, 60)})
+    assert cosines == pytest.approx(-steps / 4000)
+    assert figure.legends[0].texts[0].get_text() == "Linear (n = 2, to the shortest)"
+
+
+def test_too_few_points_are_not_called_no_transition(tmp_path):
+    keep_steps(write_run(tmp_path / "run", sites=vit_sites(1)), range(0, 1001, 200))
+    _, group, streams = draw(tmp_path)
+    table = transition_table("t", group, [(s.arm, s.transitions) for s in streams])
+    assert table.rows[0]["Step"].text == "too few points"
+
+
+def test_a_value_at_which_every_seed_diverged_stays_on_the_plot(tmp_path):
+    for eps, status in (1e-8, "diverged"), (1e-6, "done"), (1e-4, "done"):
+        settings = {"model.policy.eps": eps}
+        write_run(tmp_path / str(eps), f"Orthogonal(eps={eps})", status=status, settings=settings)
+    (plot,) = option_plots("", read_comparison(tmp_path).groups[0])
+    axes = plot.figure.axes[0]
+    assert [(text.get_position()[0], text.get_text()) for text in axes.texts] == [
+        (1e-8, "1 diverged")
+    ]
+    assert axes.get_xlim()[0] <= 1e-8 and "seed 0 diverged" in plot.caption

@@ -178,3 +178,17 @@ def test_a_long_latex_table_continues_with_every_row():
     assert [part.count("Runs, continued") for part in floats] == [0, 1, 1]
     assert all("Seed \\\\" in part for part in floats)
     assert re.findall(r"(\d+) \\\\", text) == [str(seed) for seed in range(90)]
+
+
+def test_a_table_by_rate_names_the_arms_if_their_rules_differ_too(tmp_path):
+    write_run(tmp_path / "l")
+    write_run(tmp_path / "o", "Orthogonal", settings={"optimizer.lr": 0.01})
+    entries = [("l", "", "a", 0), ("o", "", "b", 0)]
+    write_manifest(tmp_path, "t", entries, varies=["model.policy", "optimizer.lr"])
+    (table,) = study_tables(read_comparison(tmp_path))
+    assert table.columns == ["Learning rate", "a", "b"]
+
+
+def test_greek_names_reach_latex_as_commands():
+    text = to_latex(Table("arms", "Arms", "All.", [{"Arm": "ε≥0"}]))
+    assert text.isascii() and r"$\varepsilon$$\ge$0" in text

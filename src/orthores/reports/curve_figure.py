@@ -1,5 +1,7 @@
 """Loss and accuracy, by step and by wall clock."""
 
+import math
+
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
@@ -38,6 +40,7 @@ def curve_figure(name: str, group: Group) -> Plot | None:
     )
     legend.draw(figure)
 
+    window = math.ceil(max(len(curves["train/loss"]) for _, curves in read) / _MAX_POINTS) or 1
     unit, clock_label = 60.0, "Wall clock (minutes)"
     for arm, curves in read:
         if arm is group.baseline and arm.done and len(curves.get(_CLOCK, ())):
@@ -47,7 +50,7 @@ def curve_figure(name: str, group: Group) -> Plot | None:
         for arm, curves in read:
             if tag not in curves:
                 continue
-            seeds = _thinned(curves[tag]) if tag == "train/loss" else curves[tag]
+            seeds = _thinned(curves[tag], window) if tag == "train/loss" else curves[tag]
             style.draw_band(by_step, seeds.index, seeds, colours[arm.name])
             if len(clock := curves.get(_CLOCK, ())):
                 timed = seeds[seeds.index <= clock.index[-1]]
@@ -75,6 +78,6 @@ def _read(arm: Arm) -> dict[str, pd.DataFrame]:
     return {tag: style.over_seeds(seeds) for tag, seeds in curves.items()}
 
 
-def _thinned(seeds: pd.DataFrame) -> pd.DataFrame:
-    window = np.arange(len(seeds)) // max(1, -(-len(seeds) // _MAX_POINTS))
-    return seeds.rename_axis("step").reset_index().groupby(window).mean().set_index("step")
+def _thinned(seeds: pd.DataFrame, window: int) -> pd.DataFrame:
+    windows = np.arange(len(seeds)) // window
+    return seeds.rename_axis("step").reset_index().groupby(windows).mean().set_index("step")

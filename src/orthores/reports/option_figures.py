@@ -1,6 +1,8 @@
 """Results against one option of the policy: the probability and epsilon plots."""
 
+from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,6 +11,7 @@ from matplotlib.ticker import NullLocator
 
 from orthores.reports import style
 from orthores.reports.comparison import Arm, Group, differing_keys
+from orthores.reports.score_tables import not_counted
 from orthores.reports.statistics import pearson
 from orthores.reports.style import Plot
 from orthores.reports.table import Cell, Table, number, signed
@@ -28,8 +31,9 @@ def option_plots(suffix: str, group: Group) -> Iterator[Plot | Table]:
 
 
 def _arms_along(group: Group, policy: str, key: str) -> dict[float, Arm]:
-    """The most arms with results that differ in `key` alone, if there are two or more."""
-    arms = [arm for arm in group.arms if arm.policy == policy and arm.done and key in arm.settings]
+    """The most arms that differ in `key` alone, if two or more of them have results."""
+    arms = [arm for arm in group.arms if arm.policy == policy and arm.started]
+    arms = [arm for arm in arms if key in arm.settings]
     lines = [
         {
             other.settings[key]: other
@@ -42,7 +46,9 @@ def _arms_along(group: Group, policy: str, key: str) -> dict[float, Arm]:
         for arm in arms
     ]
     longest = max(lines, key=len, default={})
-    return dict(sorted(longest.items())) if len(longest) > 1 else {}
+    return (
+        dict(sorted(longest.items())) if sum(bool(arm.done) for arm in longest.values()) > 1 else {}
+    )
 
 
 def _probability(suffix: str, group: Group, arms: dict[float, Arm]) -> Iterator[Plot | Table]:
@@ -64,8 +70,9 @@ def _probability(suffix: str, group: Group, arms: dict[float, Arm]) -> Iterator[
         )
     _legend(figure, panels[0])
     title, name = style.titled("Accuracy against probability", group), f"probability{suffix}"
-    yield Plot(name, title, _NOTE, figure)
-    yield Table(name, title, "Pearson's r and two-sided p, with each run as one point.", rows)
+    yield Plot(name, title, _NOTE + _left_out(arms), figure)
+    caption = "Pearson's r and two-sided p, with each run as one point."
+    yield Table(name, title, caption + _left_out(arms), rows)
 
 
 def _epsilon(suffix: str, group: Group, arms: dict[float, Arm]) -> Plot:
@@ -81,7 +88,13 @@ def _epsilon(suffix: str, group: Group, arms: dict[float, Arm]) -> Plot:
             axes.set_xticks(list(arms), [f"{eps:g}" for eps in arms])
         axes.set(xlabel=r"$\epsilon$", ylabel=label)
     _legend(figure, panels[0])
-    return Plot(f"epsilon{suffix}", style.titled("Sensitivity to epsilon", group), _NOTE, figure)
+    title = style.titled("Sensitivity to epsilon", group)
+    return Plot(f"epsilon{suffix}", title, _NOTE + _left_out(arms), figure)
+
+
+def _left_out(arms: dict[float, Arm]) -> str:
+    parts = [f"{arm.name} ({seeds})" for arm in arms.values() if (seeds := not_counted(arm))]
+    return f" Not counted: {', '.join(parts)}." if parts else ""
 
 
 def _figure(group: Group) -> tuple[Figure, list[Axes]]:
@@ -110,4 +123,14 @@ def _draw(axes: Axes, arms: dict[float, Arm], metric: str) -> tuple[list[float],
         capsize=3,
         label="mean ± standard deviation",
     )
+    for at, arm in arms.items():
+        if lost := Counter(run.status for run in arm.runs if not run.done):
+            text = ", ".join(f"{count} {status}" for status, count in lost.items())
+            axes.axvline(at, color=style.RED, linewidth=0.6, linestyle=":")
+            place: dict[str, Any] = {
+                "transform": axes.get_xaxis_transform(),
+                "ha": "right",
+                "va": "bottom",
+            }
+            axes.text(at, 0.02, text, color=style.RED, size=7, rotation=90, **place)
     return x, y

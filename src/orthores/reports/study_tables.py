@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from orthores.reports.comparison import Arm, Comparison, Group
+from orthores.reports.comparison import Arm, Comparison, Group, differing_keys
 from orthores.reports.published import published_scores
 from orthores.reports.run import policy_class
 from orthores.reports.score_tables import SCORE, SCORE_NOTE, not_counted, published_cell
@@ -108,6 +108,7 @@ def _setting_place(comparison: Comparison, key: str, title: str) -> Callable[[Gr
         words = {None: "default", True: "yes", False: "no"}
         lead: dict[str, Cell] = {"Model and data": f"{model}, {data}" if several else ""}
         lead[title] = f"{value:g}" if isinstance(value, float) else words.get(value, str(value))
-        return lead, "Score" if key in group.varies else arm.name
+        alone = differing_keys(other.settings for other in group.arms) == [key]
+        return lead, "Score" if alone else arm.name
 
     return place

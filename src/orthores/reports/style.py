@@ -74,7 +74,9 @@ def arm_colours(group: Group) -> dict[str, Any]:
 
 def arm_label(arm: Arm, drawn: int) -> str:
     count = f"n = {drawn}" + (f" of {len(arm.runs)}" if drawn < len(arm.runs) else "")
-    return f"{plain(arm.name)} ({count}{arm.caveat and ', '}{arm.caveat})"
+    cut = len({run.result.get("steps") for run in arm.drawn}) > 1
+    notes = filter(None, (count, arm.caveat, "to the shortest" if cut else ""))
+    return f"{plain(arm.name)} ({', '.join(notes)})"
 
 
 class Legend:
@@ -99,9 +101,11 @@ class Legend:
 
 
 def over_seeds(curves: list[pd.Series]) -> pd.DataFrame:
-    """A column per seed, on the steps that all reached, so that n is the same throughout."""
-    table = pd.concat(curves, axis=1, join="inner", ignore_index=True).sort_index()
-    return table.replace([np.inf, -np.inf], np.nan).dropna()
+    """A column per seed, up to the step that all reached, so that n is the same throughout."""
+    finite = [curve[np.isfinite(curve)] for curve in curves]
+    table = pd.concat(finite, axis=1, ignore_index=True).sort_index()
+    # Seeds may have been logged at different intervals.
+    return table.interpolate("index", limit_area="inside").dropna()
 
 
 def draw_band(axes: Axes, x: Any, seeds: pd.DataFrame, colour: Any) -> None:

@@ -13,6 +13,12 @@ __all__: list[str] = []
 BLANK = "–"
 
 _LATEX_ROWS = 40
+# pdfLaTeX knows none of these, and arms get named after them.
+_SYMBOLS = {
+    **{"α": "alpha", "β": "beta", "γ": "gamma", "δ": "delta", "ε": "varepsilon", "η": "eta"},
+    **{"θ": "theta", "λ": "lambda", "μ": "mu", "π": "pi", "ρ": "rho", "σ": "sigma", "τ": "tau"},
+    **{"Δ": "Delta", "≤": "le", "≥": "ge", "≈": "approx", "⊥": "perp", "∥": "parallel"},
+}
 _LATEX = {
     **{char: f"\\{char}" for char in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -28,7 +34,7 @@ _LATEX = {
     "−": "$-$",
     "–": "--",
     "→": r"$\rightarrow$",
-    "Δ": r"$\Delta$",
+    **{char: f"$\\{name}$" for char, name in _SYMBOLS.items()},
 }
 
 

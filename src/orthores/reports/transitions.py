@@ -7,7 +7,7 @@ import pandas as pd
 
 from orthores.reports.comparison import Arm, Group
 from orthores.reports.table import Cell, Table, mean_and_std
-from orthores.transition import find_transition
+from orthores.transition import MIN_POINTS, find_transition
 
 __all__: list[str] = []
 
@@ -24,7 +24,11 @@ def site_transitions(stream: pd.DataFrame) -> pd.DataFrame:
 
 def transitions_by_site(streams: list[pd.DataFrame]) -> dict[str, pd.DataFrame]:
     """A row per seed for each site."""
-    tables = [table for table in map(site_transitions, streams) if len(table)]
+    tables = [
+        table.assign(too_short=stream["step"].nunique() < MIN_POINTS)
+        for stream in streams
+        if len(table := site_transitions(stream))
+    ]
     return dict(list(pd.concat(tables).groupby("site", sort=False))) if tables else {}
 
 
@@ -41,12 +45,13 @@ def transition_table(
         for arm, sites in found:
             if site in sites:
                 hits = sites[site].dropna()
+                none = "too few points" if sites[site]["too_short"].all() else "none"
                 rows.append(
                     {
                         "Site": site,
                         "Arm": f"{arm.name} ({arm.caveat})" if arm.caveat else arm.name,
                         "Seeds with one": f"{len(hits)} of {len(sites[site])}",
-                        "Step": mean_and_std(hits["step"], ".0f", empty="none"),
+                        "Step": mean_and_std(hits["step"], ".0f", empty=none),
                         "Fall (%)": mean_and_std(100 * hits["fall"], ".1f"),
                     }
                 )
@@ -54,7 +59,7 @@ def transition_table(
         name,
         f"Transition points{group.name and ': '}{group.name}",
         "The step at which the smoothed squared stream norm peaks or levels off, and the share of "
-        "its highest value lost by the end. Mean ± standard deviation over the seeds that "
-        "have one.",
+        "the height at the top of that rise that is lost by the end. Mean ± standard deviation "
+        "over the seeds that have one.",
         rows,
     )
