@@ -40,11 +40,11 @@ class Layouts:
 
     def find(self, root: Path, *, chosen: bool, cache: Path) -> SplitReaders:
         """Empty if the set is not there. A root that the user has `chosen` is taken on trust."""
-        if not root.is_dir():
-            if root.name in self.archives and root.is_file():
+        if root.is_file():
+            if root.name in self.archives:
                 return self.find(unpack(root, cache), chosen=True, cache=cache)
-            if root.exists():
-                raise InputError(f"data.root: {root} is a file; expected a folder")
+            raise InputError(f"data.root: {root} is a file; expected a folder")
+        if not root.is_dir():
             return {}
         found: dict[Path, SplitReaders] = {}
         archives: list[Path] = []
