@@ -88,7 +88,7 @@ def against_linear(device: torch.device) -> Iterator[Row]:
         steps = [
             step(ours(arch, p), device, batch, compiled=True) for p in (Orthogonal(), Linear())
         ]
-        ratio = compare(*steps, device=device, rounds=12)
+        ratio = compare(*steps, device=device, rounds=60)  # the difference is a few percent
         yield f"{arch} orthogonal step, compiled, batch {batch}: time over linear", ratio
 
 
