@@ -34,8 +34,12 @@ def edited_modules(stored: Mapping[str, str], current: Mapping[str, str]) -> str
     return ", ".join(name for name, digest in stored.items() if current.get(name, digest) != digest)
 
 
-def warn_if_edited(stored: Mapping[str, Any]) -> None:
-    """For a checkpoint's `orthores` entry, once its policy has been imported."""
-    current = code_digests(stored.get("settings", {}))
-    if edited := edited_modules(stored.get("own_code", {}), current):
+def edited_since(record: Mapping[str, Any]) -> str:
+    """The same for a run's result or a checkpoint's entry, once its classes have been imported."""
+    stored = record.get("own_code")
+    return edited_modules(stored, code_digests(record["settings"])) if stored else ""
+
+
+def warn_if_edited(record: Mapping[str, Any]) -> None:
+    if edited := edited_since(record):
         warnings.warn(f"{edited} has been edited since these weights were trained", stacklevel=2)

@@ -31,7 +31,7 @@ class Catalog:
     def fingerprint(self) -> str:
         digest = hashlib.sha256(json.dumps(self.classes).encode())
         for name, split in sorted(self.splits.items()):
-            digest.update(f"{name} {len(split)} {split.images.content_digest()}".encode())
+            digest.update(f"{name} {len(split)} {split.images.content_digest}".encode())
             digest.update(split.rows.astype("<i8").tobytes() + split.labels.astype("<i8").tobytes())
         return digest.hexdigest()[:16]
 

@@ -52,6 +52,7 @@ class ImageSource(ABC):
     def stamp(self) -> str:
         """A cheap digest that changes whenever the images may have."""
 
+    @cached_property
     def content_digest(self) -> str:
         """Tells sets apart wherever they lie. It reads a sample, since a set may be huge."""
         digest, count = hashlib.sha256(), min(len(self), _SAMPLED_IMAGES)
@@ -94,10 +95,8 @@ class ImageArray(ImageSource):
         return Image.fromarray(self.pixels[index].transpose(1, 2, 0))
 
     def stamp(self) -> str:
-        return self._digest
-
-    content_digest = stamp
+        return self.content_digest
 
     @cached_property
-    def _digest(self) -> str:
+    def content_digest(self) -> str:
         return hashlib.sha256(np.ascontiguousarray(self.pixels).data).hexdigest()

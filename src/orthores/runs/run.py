@@ -10,7 +10,7 @@ import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback, ProgressBar
 
-from orthores.config.own_code import code_digests, edited_modules
+from orthores.config.own_code import code_digests, edited_since
 from orthores.errors import InputError
 from orthores.residual.policy import walk
 from orthores.residual.scheduled import Switch
@@ -93,8 +93,7 @@ class Run:
     def _warn_of_changed_files(self, facts: dict[str, Any]) -> None:
         """Not a refusal: the edit may be to another class, and a pre-empted run must go on."""
         warn_if_source_changed(facts["init_from"])
-        current = code_digests(self.experiment.settings)
-        if edited := edited_modules(facts.get("own_code", {}), current):
+        if edited := edited_since(facts):
             warnings.warn(
                 f"{edited} has been edited since this run began; to train the new code from the "
                 "start, choose another --run_dir",

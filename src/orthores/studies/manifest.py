@@ -66,8 +66,10 @@ def _earlier(plan: Plan) -> tuple[list[dict[str, Any]], list[str]]:
     try:
         content = json.loads(path.read_bytes())
         check_format_version(path, content.get("format_version"), SWEEP_VERSION)
-        needed = "folder", "seed", "overrides"
-        runs = [run | {key: run[key] for key in needed} for run in content["runs"]]
+        runs = [  # each key that is used later is read here, where a fault is explained
+            run | {"folder": str(run["folder"]), "seed": run["seed"], "overrides": run["overrides"]}
+            for run in content["runs"]
+        ]
         return runs, list(content["warnings"])
     except InputError:
         raise

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from tqdm import tqdm
 
 from orthores.config.layers import read_arguments
-from orthores.config.own_code import code_digests, edited_modules
+from orthores.config.own_code import edited_since
 from orthores.config.settings import differences
 from orthores.errors import InputError
 from orthores.storage.run_folder import FINISHED, RunFolder
@@ -123,8 +123,7 @@ def plan_sweep(
 def _edited_code(runs: list[Run]) -> list[str]:
     warnings = []
     for run in runs:
-        stored = run.result().get("own_code")
-        if stored and (edited := edited_modules(stored, code_digests(run.settings))):
+        if edited := edited_since(run.result()):
             warnings.append(f"{edited} has been edited since runs of {run.cell.name} began")
     return list(dict.fromkeys(warnings))
 

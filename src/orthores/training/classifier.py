@@ -26,8 +26,6 @@ from orthores.training.scores import Scores
 
 __all__ = ["ImageClassifier", "ResNetClassifier", "TimmClassifier", "ViTClassifier"]
 
-_DESCRIBED = ("classes", "preprocessing")  # attributes of a DataModule that checkpoints keep
-
 
 class ImageClassifier(LightningModule):
     """Trains the network that `orthores.create_model` builds, which it keeps as `net`.
@@ -76,7 +74,7 @@ class ImageClassifier(LightningModule):
         self._seed_given = seed is not None
         self.length: RunLength | None = None  # None asks the Trainer
         self.last_scores: dict[str, float] = {}
-        self._data: dict[str, Any] = dict.fromkeys((*_DESCRIBED, "training_split"))
+        self._data: dict[str, Any] = dict.fromkeys(("classes", "preprocessing", "training_split"))
         self.hparams.update(
             self.net.architecture,
             policy=reloadable_spec(self.policy),
@@ -90,16 +88,15 @@ class ImageClassifier(LightningModule):
 
     def on_fit_start(self) -> None:
         data = getattr(self.trainer, "datamodule", None)
-        self._data = {name: getattr(data, name, self._data[name]) for name in _DESCRIBED} | {
-            "training_split": getattr(data, "_training_split", None)
-        }
+        for name in "classes", "preprocessing":
+            self._data[name] = getattr(data, name, self._data[name])
+        self._data["training_split"] = getattr(data, "_training_split", None)
 
     def on_test_start(self) -> None:
         """Other class numbers or channel statistics would give a wrong score and no error."""
-        data = getattr(self.trainer, "datamodule", None)
+        data: Any = getattr(self.trainer, "datamodule", None)
         if self._is_fitting or not hasattr(data, "use_classes") or not self._data["preprocessing"]:
             return
-        assert data is not None
         mean, std = (self._data["preprocessing"][name] for name in ("mean", "std"))
         if data.classes != self._data["classes"]:
             raise InputError(

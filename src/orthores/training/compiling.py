@@ -19,7 +19,7 @@ _MIN_STEPS = 2000
 def compile_if_wanted(net: nn.Module, wanted: Compile, *, device: torch.device, steps: int) -> bool:
     """Compile in place, which keeps the state dict's keys. Returns whether it did."""
     if wanted == "auto":
-        # On a CPU, convolutions leave the compiler nothing to gain.
+        # On a CPU, the gain for convolutions is within the noise.
         gains_on_cpu = any(site.info.kind != "conv" for site in find_sites(net))
         gains = device.type == "cuda" or (device.type == "cpu" and gains_on_cpu)
         wanted = gains and steps >= _MIN_STEPS
