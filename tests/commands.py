@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from orthores.cli import main
 
@@ -91,6 +92,16 @@ def board_of(folder):
             if value.HasField("simple_value"):
                 curves.setdefault(value.tag, []).append((event.step, value.simple_value))
     return {tag: sorted(points) for tag, points in curves.items()}
+
+
+def marks_of(folder):
+    """The transition marks as TensorBoard's own loader shows them: steps and values by tag."""
+    events = EventAccumulator(str(folder)).Reload()
+    return {
+        tag: [(point.step, point.tensor_proto.float_val[0]) for point in events.Tensors(tag)]
+        for tag in events.Tags()["tensors"]
+        if tag.startswith("transition/")
+    }
 
 
 def assert_same_run(folder, reference):

@@ -21,6 +21,7 @@ from tests.commands import (
     events_of,
     fit,
     flags,
+    marks_of,
     refusal,
     result_of,
     start,
@@ -69,7 +70,7 @@ def test_the_quickstart_learns_the_digits(tmp_path, monkeypatch, capsys):
     assert re.fullmatch(r"vit_nano-digits-orthogonal-seed0-[0-9a-f]{8}", folder.name)
     assert result_of(folder)["val_acc1"] >= 90
     found = {site: at["step"] for site, at in result_of(folder)["transitions"].items() if at}
-    shown = {t: points[0][0] for t, points in board_of(folder).items() if "transition" in t}
+    shown = {tag: line[-1][0] for tag, line in marks_of(folder).items() if line[-1][0]}
     assert found and shown == {f"transition/{site}": step for site, step in found.items()}
     summary = capsys.readouterr().out.splitlines()[-4:]
     assert summary[-1].endswith(f"tensorboard --logdir runs/{folder.name}")

@@ -81,7 +81,11 @@ def test_tensorboard_gets_every_statistic_and_a_vectors_spread(tmp_path):
 
     (config,) = events.Tensors("custom_scalars__config__")
     rows = Layout.FromString(config.tensor_proto.string_val[0]).category
-    assert [row.title for row in rows[:2]] == ["Stream norm ‖x‖²: MLP", "cos(x, f): MLP"]
+    assert [row.title for row in rows[:2]] == [
+        "Stream norm ‖x‖², with a line to its transition: MLP",
+        "cos(x, f): MLP",
+    ]
+    assert re.match(rows[0].chart[0].multiline.tag[0], "transition/only")
     charted = {
         tag
         for row in rows

@@ -29,7 +29,9 @@ class _EventFile(FileWriter):
         # TensorBoard reads a folder's files in the order of their names.
         name = f"{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}"
         self._path = folder / f"{EVENTS_PREFIX}{name}.{next(_FILE_NUMBERS):04d}"
-        self.add_event(Event(file_version="brain.Event:2"))
+        # Under version 1, TensorBoard's slow loader replaces a tag that is written again from an
+        # earlier step, as its fast loader always does. The transition marks move that way.
+        self.add_event(Event(file_version="brain.Event:1"))
 
     def get_logdir(self) -> str:
         return str(self._path.parent)

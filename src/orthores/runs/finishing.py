@@ -1,8 +1,5 @@
 """What a finished run adds for reports: final features and transition points."""
 
-from dataclasses import asdict
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -14,7 +11,7 @@ from orthores.storage.atomic import atomic_file
 from orthores.storage.checkpoint import read_checkpoint
 from orthores.storage.run_folder import RunFolder
 from orthores.storage.tables import read_table
-from orthores.transition import find_transition
+from orthores.training.transition_marks import Norms
 
 MAX_FEATURE_ROWS = 10_000
 
@@ -44,15 +41,9 @@ def store_features(folder: RunFolder, experiment: Experiment, limit: int) -> Non
         np.save(file, torch.cat(rows)[:limit].numpy())
 
 
-def read_stream_norms(folder: RunFolder) -> dict[str, dict[int, float]]:
-    """Each site's `x_norm_sq` by step."""
-    norms: dict[str, dict[int, float]] = {}
+def read_stream_norms(folder: RunFolder) -> Norms:
+    norms: Norms = {}
     for step, site, statistic, value in read_table(folder.stream).rows():
         if statistic == "x_norm_sq":
             norms.setdefault(site, {})[int(step)] = float(value)
     return norms
-
-
-def find_transitions(norms: dict[str, dict[int, float]]) -> dict[str, dict[str, Any] | None]:
-    found = {site: find_transition(list(c), list(c.values())) for site, c in norms.items()}
-    return {site: asdict(point) if point else None for site, point in found.items()}

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ from orthores.storage.atomic import remove_partial_files, write_text
 from orthores.storage.checkpoint import data_memory, read_checkpoint
 from orthores.storage.run_folder import RunFolder
 from orthores.training.monitor import DivergedError, TrainingMonitor
-from orthores.training.tensorboard_pages import add_transitions
+from orthores.training.transition_marks import TransitionMarks
 
 _EXIT_STATUS = {"done": 0, "diverged": 3}
 
@@ -189,6 +190,7 @@ class Run:
             write_text(folder.config, stored_yaml(record.config))
             sizes, checksums = stored.get("log_sizes", {}), stored.get("log_checksums", {})
             rewind_logs(folder, sizes, checksums, record.saved_step)
+            experiment.stream.recall(finishing.read_stream_norms(folder))
         if isinstance(experiment.data, PlainData):
             self._notes.append(f"{experiment.label['data']} {WHAT_IT_GIVES_UP}.")
         self._notes.append(f"Run folder: {folder.path}")
@@ -234,10 +236,9 @@ class Run:
         if self.record.validations:
             rows = int(self.record.validations[-1]["samples"])
             finishing.store_features(self.folder, self.experiment, rows)
-        norms = finishing.read_stream_norms(self.folder)
-        transitions = finishing.find_transitions(norms)
-        add_transitions(self.trainer, norms, transitions)
-        return transitions
+        marks = TransitionMarks(finishing.read_stream_norms(self.folder))
+        marks.finish(self.trainer)
+        return {site: asdict(point) if point else None for site, point in marks.points.items()}
 
     def _end(self, status: str, error: str | None = None, **more: Any) -> None:
         if self.trainer.is_global_zero:

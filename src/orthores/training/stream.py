@@ -19,6 +19,7 @@ from orthores.residual.statistics import SHIPPED, Statistic, by_name
 from orthores.training.monitor import log_to_all
 from orthores.training.task import Task
 from orthores.training.tensorboard_pages import add_note, add_stream_page
+from orthores.training.transition_marks import Norms, TransitionMarks
 
 __all__ = ["StreamMonitor"]
 
@@ -61,10 +62,17 @@ class StreamMonitor(Callback):
         self._inputs = inputs
         self._at_epoch_end: dict[int, dict[str, float]] = {}  # by step; at most one
         self._logged_step: int | None = None
+        self._marks = TransitionMarks()
+
+    def recall(self, norms: Norms) -> None:
+        """The squared norms logged before a resume, without which no transition is marked."""
+        self._marks = TransitionMarks(norms)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._logged_step = trainer.global_step or None  # a resumed run has logged its past
         self._at_epoch_end = {}
+        if trainer.global_step == 0:
+            self._marks = TransitionMarks()
         if not self.enabled:
             return
         add_stream_page(trainer, find_sites(_network_of(pl_module)), list(self.statistics))
@@ -125,6 +133,7 @@ class StreamMonitor(Callback):
             if any(getattr(callback, "monitor", None) for callback in callbacks):
                 values = trainer.strategy.broadcast(values)  # every rank must decide alike
             log_to_all(trainer, values, step)
+            self._marks.add(trainer, values)
 
     def _measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
         if not trainer.is_global_zero:

@@ -1,7 +1,7 @@
-"""TensorBoard pages: the stream statistics in Figure 3's layout, and the transition points."""
+"""TensorBoard pages: the stream statistics in Figure 3's layout, and notes."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -11,17 +11,18 @@ from orthores.residual.probe import BASIC_BY_PART, TOKEN_PARTS, WEIGHTS
 from orthores.residual.site import ResidualSite
 from orthores.residual.update import Update
 
+MARK = "transition"  # the tag of a site's mark is `transition/SITE`
+
 _PANELS = {
     "x_norm_sq": "Stream norm ‖x‖²",
     "cos": "cos(x, f)",
     "f_par_norm_sq": "Parallel part ‖f∥‖²",
     "f_perp_norm_sq": "Perpendicular part ‖f⊥‖²",
-    "transition": "‖x‖² from the transition point on, once a run is done",
 }
 _KINDS = {"mlp": "MLP", "attn": "attention", "conv": "convolution"}  # in Figure 3's order
 
 
-def _tensorboards(trainer: Trainer) -> list[TensorBoardLogger]:
+def tensorboards(trainer: Trainer) -> list[TensorBoardLogger]:
     boards = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
     return boards if trainer.is_global_zero else []
 
@@ -31,7 +32,10 @@ def add_stream_page(trainer: Trainer, sites: Sequence[ResidualSite], further: li
     with_class_token = [site for site in sites if site.info.prefix_tokens]
     layout: dict[str, dict[str, Any]] = {}
     for name, title in (_PANELS | {name: name for name in further}).items():
-        layout |= _rows(title, re.escape(name), sites)
+        if name == "x_norm_sq":
+            layout |= _rows(f"{title}, with a line to its transition", f"({name}|{MARK})", sites)
+        else:
+            layout |= _rows(title, re.escape(name), sites)
     for name in *BASIC_BY_PART, *further:
         title = f"{_PANELS.get(name, name)}, class token and the others"
         layout |= _rows(title, rf"{re.escape(name)}\.({'|'.join(TOKEN_PARTS)})", with_class_token)
@@ -43,7 +47,7 @@ def add_stream_page(trainer: Trainer, sites: Sequence[ResidualSite], further: li
         layout |= _rows(name, rf"{re.escape(name)}(\.min|\.max)?", its_sites)
     weighing = [site for site in sites if _has_readings(site)]
     layout |= _rows("Read, mixing and write weights", rf"{WEIGHTS}\w+(\.\d+)+", weighing)
-    for board in _tensorboards(trainer):
+    for board in tensorboards(trainer):
         board.experiment.add_custom_scalars(layout)
 
 
@@ -67,27 +71,5 @@ def _rows(title: str, pattern: str, sites: Sequence[ResidualSite]) -> dict[str, 
 
 def add_note(trainer: Trainer, name: str, text: str) -> None:
     """An entry on the Text page."""
-    for board in _tensorboards(trainer):
+    for board in tensorboards(trainer):
         board.experiment.add_text(name, text, trainer.global_step)
-
-
-def add_transitions(
-    trainer: Trainer,
-    norms: Mapping[str, Mapping[int, float]],
-    transitions: Mapping[str, dict[str, Any] | None],
-) -> None:
-    """Each site's squared norm from its transition point on, and a table on the Text page."""
-    rows = ["| Site | Step | Squared norm | Fall after it |", "|---|---|---|---|"]
-    tails: dict[int, dict[str, float]] = {}
-    for site, found in transitions.items():
-        cells = "none | |" if found is None else "{step} | {value:.4g} | {fall:.1%}".format(**found)
-        name = re.sub(r"[\\`*_|\[\]]", r"\\\g<0>", site)  # the page is Markdown
-        rows.append(f"| {name} | {cells} |")
-        for step, value in norms[site].items():
-            if found is not None and step >= found["step"]:
-                tails.setdefault(step, {})[f"transition/{site}"] = value
-    for board in _tensorboards(trainer):
-        board.experiment.add_text("transition_points", "\n".join(rows), trainer.global_step)
-        for step in sorted(tails):
-            board.log_metrics(tails[step], step)
-        board.experiment.close()
