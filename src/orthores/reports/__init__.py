@@ -1,6 +1,7 @@
 """Run folders become tables, figures and DataFrames. Only files are read."""
 
 from orthores.reports.frames import Runs, load_runs
+from orthores.reports.main_text.figure import draw_figure
 from orthores.reports.report import write_report
 
-__all__ = ["Runs", "load_runs", "write_report"]
+__all__ = ["Runs", "draw_figure", "load_runs", "write_report"]

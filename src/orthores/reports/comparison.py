@@ -76,6 +76,10 @@ class Arm:
         return self.done or [run for run in begun if run.status != "diverged"] or begun
 
     @property
+    def has_unequal_lengths(self) -> bool:
+        return len({run.result.get("steps") for run in self.drawn}) > 1
+
+    @property
     def caveat(self) -> str:
         """What a reader must know about `drawn`."""
         if self.done or not self.drawn:

@@ -6,14 +6,13 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from orthores.reports import style
 from orthores.reports.comparison import Arm, Group, deciding_scores, speed_caveats
 from orthores.reports.score_names import BETTER
 from orthores.reports.style import Plot
 
-_CLOCK = "progress/seconds"
+CLOCK = "progress/seconds"
 _MAX_POINTS = 100
 _MAX_OTHER_SCORES = 4
 _WIDTH, _ROW_HEIGHT = 8.0, 2.0
@@ -21,15 +20,14 @@ _WIDTH, _ROW_HEIGHT = 8.0, 2.0
 
 def curve_figure(name: str, group: Group) -> Plot | None:
     labels = _labels(group)
-    read = [(arm, curves) for arm in group.arms if "train/loss" in (curves := _read(arm, labels))]
+    read = [
+        (arm, curves) for arm in group.arms if "train/loss" in (curves := read_curves(arm, labels))
+    ]
     if not read:
         return None
-    colours = style.arm_colours(group)
+    looks = style.arm_looks(group)
     entries = [
-        (
-            Line2D([], [], color=colours[arm.name]),
-            style.arm_label(arm, curves["train/loss"].shape[1]),
-        )
+        (looks[arm.name].handle(), style.arm_label(arm, curves["train/loss"].shape[1]))
         for arm, curves in read
     ]
     legend = style.Legend(group, entries, _WIDTH)
@@ -47,19 +45,18 @@ def curve_figure(name: str, group: Group) -> Plot | None:
     window = math.ceil(max(len(curves["train/loss"]) for _, curves in read) / _MAX_POINTS) or 1
     unit, clock_label = 60.0, "Wall clock (minutes)"
     for arm, curves in read:
-        if arm is group.baseline and arm.done and len(curves.get(_CLOCK, ())):
-            unit = curves[_CLOCK].iloc[-1].mean() / 100
+        if arm is group.baseline and arm.done and len(curves.get(CLOCK, ())):
+            unit = curves[CLOCK].iloc[-1].mean() / 100
             clock_label = f"Wall clock (% of {style.plain(arm.name[:30])})"
     for (tag, label), (by_step, by_clock) in zip(rows.items(), grid, strict=True):
         for arm, curves in read:
             if tag not in curves:
                 continue
             seeds = _thinned(curves[tag], window) if tag == "train/loss" else curves[tag]
-            style.draw_band(by_step, seeds.index, seeds, colours[arm.name])
-            if len(clock := curves.get(_CLOCK, ())):
-                timed = seeds[seeds.index <= clock.index[-1]]
-                seconds = np.interp(timed.index, [0, *clock.index], [0, *clock.mean(axis=1)])
-                style.draw_band(by_clock, seconds / unit, timed, colours[arm.name])
+            style.draw_band(by_step, seeds.index, seeds, looks[arm.name])
+            if len(clock := curves.get(CLOCK, ())):
+                seconds, timed = on_the_clock(seeds, clock)
+                style.draw_band(by_clock, seconds / unit, timed, looks[arm.name])
         by_step.set_ylabel(label)
     grid[-1, 0].set(xlabel="Step", xlim=(0, None))
     grid[-1, 1].set(xlabel=clock_label, xlim=(0, None))
@@ -82,14 +79,20 @@ def _labels(group: Group) -> dict[str, str]:
     return labels
 
 
-def _read(arm: Arm, tags: Iterable[str]) -> dict[str, pd.DataFrame]:
+def read_curves(arm: Arm, tags: Iterable[str]) -> dict[str, pd.DataFrame]:
     curves: dict[str, list[pd.Series]] = {}
     for run in arm.drawn:
         metrics = run.metrics().set_index("step")
-        for tag in *tags, _CLOCK:
+        for tag in *tags, CLOCK:
             if len(curve := metrics.loc[metrics["tag"] == tag, "value"]):
                 curves.setdefault(tag, []).append(curve)
     return {tag: style.over_seeds(seeds) for tag, seeds in curves.items()}
+
+
+def on_the_clock(seeds: pd.DataFrame, clock: pd.DataFrame) -> tuple[np.ndarray, pd.DataFrame]:
+    """The mean seconds at each step of `seeds` that the clock reached, and those steps."""
+    timed = seeds[seeds.index <= clock.index[-1]]
+    return np.interp(timed.index, [0, *clock.index], [0, *clock.mean(axis=1)]), timed
 
 
 def _thinned(seeds: pd.DataFrame, window: int) -> pd.DataFrame:

@@ -3,14 +3,12 @@
 import base64
 import io
 import re
-import warnings
 from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import matplotlib.style
 
 from orthores.errors import InputError
 from orthores.reports import style
@@ -18,6 +16,9 @@ from orthores.reports.comparison import Comparison, Group
 from orthores.reports.curve_figure import curve_figure
 from orthores.reports.discovery import read_comparison
 from orthores.reports.learned_figure import learned_figure
+from orthores.reports.main_text.scores import differences
+from orthores.reports.main_text.sheet import WIDTHS, Sheet
+from orthores.reports.main_text.sites import Sites, against_depth, heat_map, site_names
 from orthores.reports.paper.option_figures import option_plots
 from orthores.reports.paper.study_tables import study_tables
 from orthores.reports.representation import representation_table
@@ -34,6 +35,8 @@ from orthores.storage.atomic import atomic_file, write_text
 __all__ = ["write_report"]
 
 _DPI = 160
+_MAX_ARMS_IN_A_PLOT = 200
+_HEAT_MAP_FROM_BLOCKS = 7  # where Figure 3 no longer fits one row
 _TABLE_FORMATS = {"md": to_markdown, "csv": to_csv, "tex": to_latex}
 _GENERATOR = '<meta name="generator" content="orthores">'
 
@@ -54,9 +57,7 @@ def write_comparison(comparison: Comparison, out: Path) -> Path:
     try:
         out.mkdir(parents=True, exist_ok=True)
         earlier = _files_of(page)
-        with matplotlib.style.context(["default", style.RC]), warnings.catch_warnings():
-            # A name in a script that the font lacks is still right on the page and in the tables.
-            warnings.filterwarnings("ignore", "Glyph .* missing from")
+        with style.drawing():
             items = [_save(item, out) for item in contents(comparison)]
         write_text(page, _render(comparison, items))
         for stale in earlier - {name for item in items for name in item["files"]}:
@@ -69,6 +70,9 @@ def write_comparison(comparison: Comparison, out: Path) -> Path:
 def contents(comparison: Comparison) -> Iterator[Plot | Table]:
     """One at a time, so that only one group's curves are ever in memory."""
     yield score_table(comparison)
+    is_short = sum(len(group.arms) for group in comparison.groups) <= _MAX_ARMS_IN_A_PLOT
+    if is_short and (gaps := differences("differences", comparison.groups, Sheet())):
+        yield gaps
     if (others := other_scores_table(comparison)).rows:
         yield others
     yield from study_tables(comparison)
@@ -92,6 +96,12 @@ def _group_contents(group: Group, suffix: str) -> Iterator[Plot | Table]:
         yield figure3(f"figure3{suffix}", group, streams)
         found = [(stream.arm, stream.transitions) for stream in streams]
         yield transition_table(f"transitions{suffix}", group, found)
+        sites = Sites(group, streams, site_names(streams))
+        if len(sites.blocks) > 1:
+            yield against_depth(f"depth{suffix}", sites, Sheet())
+        if len(sites.blocks) >= _HEAT_MAP_FROM_BLOCKS:
+            wide = Sheet(max(WIDTHS["page"], 1.8 * len(streams)))
+            yield heat_map(f"heatmap{suffix}", sites, wide)
         yield branch_figure(f"branch_parts{suffix}", group, streams)
         yield from statistic_figures(suffix, group, streams)
         yield from weight_figures(suffix, group, streams)

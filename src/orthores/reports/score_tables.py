@@ -1,6 +1,7 @@
 """The tables of every report: scores, what each arm is, and every run."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 from orthores.reports.comparison import (
@@ -14,7 +15,7 @@ from orthores.reports.comparison import (
 )
 from orthores.reports.paper.published import PUBLISHED_NOTE, published_cell, published_scores
 from orthores.reports.score_names import BETTER, SUMMARIES, number_format, score_note, with_arrow
-from orthores.reports.statistics import paired_difference
+from orthores.reports.statistics import Difference, paired_difference
 from orthores.reports.stored_run import StoredRun
 from orthores.reports.table import BLANK, Cell, Table, Value, mean_and_std, number, signed
 from orthores.scores import Score
@@ -31,15 +32,15 @@ _COSTS = {
 }
 
 
-def difference_note(comparison: Comparison) -> str:
-    counts = sorted({group.comparisons for group in comparison.groups if group.baseline} - {1})
+def difference_note(groups: Iterable[Group]) -> str:
+    counts = sorted({group.comparisons for group in groups if group.baseline} - {1})
     if not counts:
         return _DIFFERENCE_NOTE
     levels = " or ".join(f"{100 - 5 / count:.4g}%" for count in counts)
     return (
         f"{_DIFFERENCE_NOTE} Intervals are corrected for the {' or '.join(map(str, counts))} "
         f"comparisons with one baseline (Bonferroni): each is a {levels} interval, so that those "
-        "of a column and setting hold together with at least 95% confidence."
+        "of one score and setting hold together with at least 95% confidence."
     )
 
 
@@ -63,7 +64,7 @@ def score_table(comparison: Comparison) -> Table:
         }
         for group, arm in comparison.arms()
     ]
-    notes = [score_note(deciding_scores(arms)), difference_note(comparison)]
+    notes = [score_note(deciding_scores(arms)), difference_note(comparison.groups)]
     if any(arm.trials for arm in arms):
         notes.append("Each arm ran at its own best tuned value, chosen on a separate seed.")
     notes += speed_caveats(comparison.groups)
@@ -95,7 +96,7 @@ def other_scores_table(comparison: Comparison) -> Table:
     ]
     caption = (
         "Each score is taken from its own best validations, or from the last. Mean ± standard "
-        f"deviation over finished runs. {difference_note(comparison)}"
+        f"deviation over finished runs. {difference_note(comparison.groups)}"
     )
     return Table("other_scores", "Other scores", caption, rows)
 
@@ -133,20 +134,24 @@ def _score_cells(group: Group, arm: Arm, score: Score | None, last: str) -> dict
     return cells
 
 
+def difference_from_baseline(group: Group, arm: Arm, score: Score) -> Difference | None:
+    if group.baseline is None or arm is group.baseline:
+        return None
+    for one in arm, group.baseline:  # another task's score of the same name may be another quantity
+        if score not in (replace(own, summary=score.summary) for own in one.scores):
+            return None
+    key = score.summary_key
+    return paired_difference(arm.values(key), group.baseline.values(key), group.comparisons)
+
+
 def _difference_cell(group: Group, arm: Arm, score: Score | None) -> Cell:
     if group.baseline is None or len(group.arms) == 1:
         return ""
     if arm is group.baseline:
         return Value("baseline")
-    # Another task's score of the same name may be another quantity.
-    if score is None or score not in (
-        replace(s, summary=score.summary) for s in group.baseline.scores
-    ):
+    if score is None or not (found := difference_from_baseline(group, arm, score)):
         return Value(BLANK)
-    key, spec = score.summary_key, f"+{number_format(score)}"
-    found = paired_difference(arm.values(key), group.baseline.values(key), group.comparisons)
-    if found is None:
-        return Value(BLANK)
+    spec = f"+{number_format(score)}"
     low, high = found.interval or (None, None)
     text = signed(found.mean, spec)
     if found.interval:

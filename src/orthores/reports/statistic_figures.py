@@ -5,13 +5,13 @@ Two panels for each keep these figures quick to draw and to read at any depth.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.typing import ColorType
 
 from orthores.reports import style
 from orthores.reports.comparison import Group
@@ -25,7 +25,7 @@ _LABELS = {
     "parallel_share": "Parallel share\n" + r"$\Vert f_\parallel\Vert^2 / \Vert f\Vert^2$",
 }
 # By the suffix of a statistic's name: a line style, and its entry in the legend.
-_ALL_TOKENS = {"": ("-", "")}
+_ALL_TOKENS = {"": ("", "")}
 _TOKENS_APART = {".cls": ("-", "class token"), ".patches": ("--", "other tokens")}
 _MAX_SITE_NAMES = 24
 _WIDTH, _HEAD, _ROW_HEIGHT, _FOOT = 9.0, 0.25, 1.6, 1.25  # inches
@@ -54,11 +54,10 @@ def statistic_figures(suffix: str, group: Group, streams: list[ArmStream]) -> It
 def _draw(
     group: Group, streams: list[ArmStream], names: list[str], parts: dict[str, tuple[str, str]]
 ) -> Figure:
-    colours = style.arm_colours(group)
-    entries = [
-        (Line2D([], [], color=colours[s.arm.name]), style.arm_label(s.arm, s.seeds))
-        for s in streams
-    ]
+    looks = style.arm_looks(group)
+    if len(parts) > 1:  # the dashes are needed for the parts, and the marks still tell the arms
+        looks = {name: replace(look, dashes="-") for name, look in looks.items()}
+    entries = [(looks[s.arm.name].handle(), style.arm_label(s.arm, s.seeds)) for s in streams]
     entries += [(Line2D([], [], color="0.3", ls=ls), text) for ls, text in parts.values() if text]
     legend = style.Legend(group, entries, _WIDTH)
     height = legend.height + _HEAD + _ROW_HEIGHT * len(names) + _FOOT
@@ -78,7 +77,10 @@ def _draw(
                     if len(seeds := stream.curves.get((site, name + part), pd.DataFrame()))
                 }
                 if curves:
-                    _draw_curves(by_step, by_site, curves, colours[stream.arm.name], line)
+                    look = looks[stream.arm.name]
+                    _draw_curves(
+                        by_step, by_site, curves, replace(look, dashes=line or look.dashes)
+                    )
         by_step.set_ylabel(_LABELS.get(name) or style.wrapped(name, 21, lines=2))
         for axes in by_step, by_site:
             style.compact_ticks(axes.yaxis, 4)
@@ -93,13 +95,13 @@ def _draw(
 
 
 def _draw_curves(
-    by_step: Axes, by_site: Axes, curves: dict[int, pd.DataFrame], colour: ColorType, line: str
+    by_step: Axes, by_site: Axes, curves: dict[int, pd.DataFrame], look: style.Look
 ) -> None:
     """`curves` has the steps by seeds of each site, under its place in the forward pass."""
     # At the steps that all sites have, and for the seeds that all have.
     first, *others = curves.values()
     mean = (sum(others, first) / len(curves)).dropna(axis=1, how="all").dropna()
     if not mean.empty:
-        style.draw_band(by_step, mean.index, mean, colour, line)
+        style.draw_band(by_step, mean.index, mean, look)
     last = pd.DataFrame([seeds.iloc[-1] for seeds in curves.values()]).dropna(axis=1)
-    style.draw_band(by_site, np.array(list(curves)), last, colour, line)
+    style.draw_band(by_site, np.array(list(curves)), last, look)

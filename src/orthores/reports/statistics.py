@@ -12,7 +12,11 @@ from scipy import stats
 class Difference:
     mean: float
     interval: tuple[float, float] | None  # 95%, from Student's t; None for one pair
-    pairs: int
+    gaps: tuple[float, ...]  # one for each pair
+
+    @property
+    def pairs(self) -> int:
+        return len(self.gaps)
 
 
 def paired_difference(
@@ -27,10 +31,10 @@ def paired_difference(
         return None
     mean = float(gaps.mean())
     if len(gaps) == 1:
-        return Difference(mean, None, 1)
+        return Difference(mean, None, (mean,))
     quantile = stats.t.isf(0.025 / comparisons, len(gaps) - 1)
     margin = float(quantile * gaps.std(ddof=1) / np.sqrt(len(gaps)))
-    return Difference(mean, (mean - margin, mean + margin), len(gaps))
+    return Difference(mean, (mean - margin, mean + margin), tuple(gaps.tolist()))
 
 
 def pearson(x: Sequence[float], y: Sequence[float]) -> tuple[float, float] | None:

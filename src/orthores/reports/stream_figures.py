@@ -1,5 +1,6 @@
 """Figure 3: statistics of each residual site against the step, a panel per block."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from matplotlib.patheffects import withStroke
 from orthores.reports import style
 from orthores.reports.comparison import Arm, Group
 from orthores.reports.stored_run import site_place, site_places
-from orthores.reports.style import Plot
+from orthores.reports.style import Look, Plot
 from orthores.reports.transitions import transitions_by_site, typical_step
 
 FIGURE3_STATISTICS = {
@@ -41,13 +42,14 @@ class ArmStream:
     averages_weights: bool
 
 
-def read_streams(group: Group) -> list[ArmStream]:
-    found = []
+def read_streams(group: Group, also: Collection[str] = ()) -> list[ArmStream]:
+    """`also` names statistics to keep that the report itself does not draw."""
+    found, unwanted = [], [name for name in _NOT_DRAWN if name not in also]
     for arm in group.arms:
         if streams := [stream for run in arm.drawn if len(stream := run.stream())]:
             curves: dict[Any, list[pd.Series]] = {}
             for stream in streams:
-                drawn = stream[~stream["statistic"].isin(_NOT_DRAWN)].set_index("step")
+                drawn = stream[~stream["statistic"].isin(unwanted)].set_index("step")
                 values = drawn.groupby(["site", "statistic"], sort=False)["value"]
                 for key, curve in values:
                     curves.setdefault(key, []).append(curve)
@@ -108,8 +110,10 @@ def _draw(group: Group, streams: list[ArmStream], statistics: tuple[str, str]) -
     columns = 1 + max(column for row in rows for column, _ in row)
     panel_width = _PANEL_WIDTH if columns > 2 else 4.4 / columns
     width = _LEFT + columns * (panel_width + _COLUMN_GAP) - _COLUMN_GAP + _RIGHT
-    colours = style.arm_colours(group)
-    legend = style.Legend(group, _legend_entries(streams, colours), width)
+    looks = style.arm_looks(group)
+    entries = [(looks[s.arm.name].handle(), style.arm_label(s.arm, s.seeds)) for s in streams]
+    entries += transition_legend(streams, [site for row in rows for _, site in row])
+    legend = style.Legend(group, entries, width)
     part = _HEADING + len(rows) * (_PANEL_HEIGHT + _ROW_GAP) + _FOOT
     height = legend.height + len(statistics) * part
     figure = Figure(figsize=(width, height))
@@ -127,7 +131,7 @@ def _draw(group: Group, streams: list[ArmStream], statistics: tuple[str, str]) -
                 left = _LEFT + column * (panel_width + _COLUMN_GAP)
                 box = left / width, bottom / height, panel_width / width, _PANEL_HEIGHT / height
                 axes = figure.add_axes(box)
-                _draw_panel(axes, streams, colours, site, statistic)
+                draw_panel(axes, streams, looks, site, statistic)
                 axes.set_xlim(0, last_step)
                 kind, block = site_place(site) or ("", None)
                 if block is None:
@@ -142,31 +146,31 @@ def _draw(group: Group, streams: list[ArmStream], statistics: tuple[str, str]) -
     return figure
 
 
-def _legend_entries(streams: list[ArmStream], colours: dict[str, Any]) -> list[tuple[Line2D, str]]:
-    entries = [
-        (Line2D([], [], color=colours[s.arm.name]), style.arm_label(s.arm, s.seeds))
-        for s in streams
-    ]
-    if any(typical_step(seeds) is not None for s in streams for seeds in s.transitions.values()):
-        arrows = len(streams) <= _MAX_ARMS_WITH_ARROWS
-        mark = Line2D([], [], color="0.25", linestyle="", marker=r"$\downarrow$" if arrows else "o")
-        mark.set_markersize(9 if arrows else 4)
-        entries.append((mark, "transition point"))
-    return entries
+def transition_legend(streams: list[ArmStream], sites: list[str]) -> list[tuple[Line2D, str]]:
+    """The mark's entry, if one of these sites has a mark."""
+    found = (s.transitions[site] for s in streams for site in sites if site in s.transitions)
+    if all(typical_step(seeds) is None for seeds in found):
+        return []
+    arrows = len(streams) <= _MAX_ARMS_WITH_ARROWS
+    mark = Line2D([], [], color="0.25", linestyle="", marker=r"$\downarrow$" if arrows else "o")
+    mark.set_markersize(9 if arrows else 4)
+    return [(mark, "transition point")]
 
 
-def _draw_panel(
-    axes: Axes, streams: list[ArmStream], colours: dict[str, Any], site: str, statistic: str
+def draw_panel(
+    axes: Axes, streams: list[ArmStream], looks: dict[str, Look], site: str, statistic: str
 ) -> None:
     marks = []
     for stream in streams:
-        seeds, colour = stream.curves.get((site, statistic)), colours[stream.arm.name]
+        seeds, look = stream.curves.get((site, statistic)), looks[stream.arm.name]
         if seeds is None or seeds.empty:
             continue
-        style.draw_band(axes, seeds.index, seeds, colour)
+        style.draw_band(axes, seeds.index, seeds, look)
         step = typical_step(stream.transitions[site]) if site in stream.transitions else None
         if step is not None:
-            marks.append((step, float(np.interp(step, seeds.index, seeds.mean(axis=1))), colour))
+            marks.append(
+                (step, float(np.interp(step, seeds.index, seeds.mean(axis=1))), look.colour)
+            )
     low, high = axes.get_ylim()
     if statistic == "cos" and low < 0 < high:
         axes.axhline(0, color="0.6", linewidth=0.6, zorder=1)

@@ -1,15 +1,20 @@
-"""What all figures share: fonts, colours, names as plain text, and bands over seeds."""
+"""What all figures share: fonts, each arm's line, names as plain text, and bands over seeds."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import matplotlib as mpl
+import matplotlib.style
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.typing import ColorType, LineStyleType
 
 from orthores.reports.comparison import Arm, Group
 
@@ -19,7 +24,8 @@ BAND_NOTE = "Lines are means over seeds, and bands one standard deviation."
 
 RC = {
     "font.size": 9,
-    "axes.titlesize": 9,
+    "axes.titlesize": "medium",
+    "figure.titlesize": "medium",
     "xtick.labelsize": 8,
     "ytick.labelsize": 8,
     "axes.spines.top": False,
@@ -30,10 +36,21 @@ RC = {
     "grid.color": "0.92",
     "lines.linewidth": 1.1,
     "legend.frameon": False,
+    "legend.handlelength": 2.8,  # room for a whole pattern of dashes
     "pdf.fonttype": 42,  # publishers refuse Type 3
 }
 
 _OTHER_COLOURS = ("#009e73", "#e69f00", "#8e44ad", "#56b4e9", "#8c564b", "#444444")
+_DASHES: tuple[LineStyleType, ...] = (
+    "-",
+    (0, (4, 2)),
+    (0, (1, 1.5)),
+    (0, (5, 1.5, 1, 1.5)),
+    (0, (8, 2)),
+)
+_MARKERS = "osD^vP<X>"  # with the dashes, 45 arms differ in print
+_MARKS_ON_A_LINE = 3
+_MARK_ALL_UP_TO = 12  # points
 _LEGEND_ROW_INCHES = 0.2
 _CHARACTER_INCHES = 0.075
 _LONGEST_NAME = 70
@@ -45,6 +62,34 @@ class Plot:
     title: str
     caption: str
     figure: Figure
+
+
+@dataclass(frozen=True)
+class Look:
+    """How a line is drawn. Arms differ in dashes and marks, so they can be told apart in grey."""
+
+    colour: ColorType
+    dashes: LineStyleType = "-"
+    marker: str = ""
+    offset: float = 0  # of its marks, as a share of their spacing, so that equal lines all show
+
+    def options(self) -> dict[str, Any]:
+        marks = {"marker": self.marker, "markersize": 3.5, "fillstyle": "none", "mew": 0.7}
+        return {"color": self.colour, "linestyle": self.dashes, **marks}
+
+    def handle(self) -> Line2D:
+        return Line2D([], [], **self.options())
+
+
+@contextmanager
+def drawing(font_size: float = 9) -> Iterator[None]:
+    """Our style, whatever the user's matplotlibrc says."""
+    sizes = dict.fromkeys(["xtick.labelsize", "ytick.labelsize"], font_size - 1)
+    ours = RC | sizes | {"font.size": font_size}
+    with matplotlib.style.context(["default", ours]), warnings.catch_warnings():
+        # A name in a script that the font lacks is still right on the page and in the tables.
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        yield
 
 
 def plain(text: str, longest: int = _LONGEST_NAME) -> str:
@@ -69,7 +114,20 @@ def titled(title: str, group: Group) -> str:
     return f"{title}: {group.name}" if group.name else title
 
 
-def arm_colours(group: Group) -> dict[str, Any]:
+def arm_looks(group: Group) -> dict[str, Look]:
+    colours = _arm_colours(group)
+    return {
+        arm.name: Look(
+            colours[arm.name],
+            _DASHES[index % len(_DASHES)],
+            _MARKERS[index % len(_MARKERS)],
+            (index + 0.5) / len(group.arms),
+        )
+        for index, arm in enumerate(group.arms)
+    }
+
+
+def _arm_colours(group: Group) -> dict[str, Any]:
     """Linear is red and orthogonal blue, as in the paper."""
     if len(group.arms) > len(_OTHER_COLOURS):
         shades = mpl.colormaps["turbo"](np.linspace(0.95, 0.05, len(group.arms)))
@@ -81,11 +139,10 @@ def arm_colours(group: Group) -> dict[str, Any]:
     return colours
 
 
-def arm_label(arm: Arm, drawn: int) -> str:
+def arm_label(arm: Arm, drawn: int, name: str = "") -> str:
     count = f"n = {drawn}" + (f" of {len(arm.runs)}" if drawn < len(arm.runs) else "")
-    cut = len({run.result.get("steps") for run in arm.drawn}) > 1
-    notes = filter(None, (count, arm.caveat, "to the shortest" if cut else ""))
-    return f"{plain(arm.name)} ({', '.join(notes)})"
+    notes = filter(None, (count, arm.caveat, "to the shortest" if arm.has_unequal_lengths else ""))
+    return f"{plain(name or arm.name)} ({', '.join(notes)})"
 
 
 class Legend:
@@ -93,7 +150,7 @@ class Legend:
 
     def __init__(self, group: Group, entries: list[tuple[Line2D, str]], width: float) -> None:
         self._title, self._entries = plain(group.name), entries
-        widest = 0.6 + _CHARACTER_INCHES * max(len(label) for _, label in entries)
+        widest = 0.7 + _CHARACTER_INCHES * max(len(label) for _, label in entries)
         self._columns = max(1, min(len(entries), int(width / widest)))
         rows = -(-len(entries) // self._columns) + bool(self._title)
         self.height = 0.12 + _LEGEND_ROW_INCHES * rows
@@ -117,15 +174,18 @@ def over_seeds(curves: list[pd.Series]) -> pd.DataFrame:
     return table.interpolate("index", limit_area="inside").dropna()
 
 
-def draw_band(axes: Axes, x: Any, seeds: pd.DataFrame, colour: Any, line: str = "-") -> None:
+def draw_band(axes: Axes, x: Any, seeds: pd.DataFrame, look: Look) -> None:
     values = seeds.to_numpy()
-    mean = values.mean(axis=1)
-    axes.plot(
-        x, mean, color=colour, linestyle=line, marker="o" if len(mean) == 1 else "", markersize=3
-    )
+    mean, options = values.mean(axis=1), look.options()
+    if len(mean) > _MARK_ALL_UP_TO:
+        shares = (np.arange(_MARKS_ON_A_LINE) + look.offset) / _MARKS_ON_A_LINE
+        options["markevery"] = (shares * len(mean)).astype(int).tolist()
+    elif len(mean) == 1:
+        options["marker"] = look.marker or "o"
+    axes.plot(x, mean, **options)
     if values.shape[1] > 1:
         std = values.std(axis=1, ddof=1)
-        axes.fill_between(x, mean - std, mean + std, color=colour, alpha=0.18, linewidth=0)
+        axes.fill_between(x, mean - std, mean + std, color=look.colour, alpha=0.15, linewidth=0)
 
 
 def compact_ticks(axis: Any, count: int, *, integer: bool = False) -> None:

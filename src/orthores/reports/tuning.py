@@ -1,12 +1,10 @@
 """Score against each tuned value, from the runs that chose them."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from orthores.reports import style
 from orthores.reports.comparison import Arm, Group, Trial
@@ -15,8 +13,6 @@ from orthores.reports.style import Plot
 from orthores.reports.table import Cell, Table, number
 from orthores.scores import Score
 
-_MARKERS = "osD^vP<>"
-_DASHES = ("-", "--", "-.", ":")
 _LOG_FROM_RATIO = 5
 _PANEL_WIDTH, _PANEL_HEIGHT, _LEAST_WIDTH = 3.6, 3.0, 5.5
 _CROSS_STEP = 0.045  # of the panel's height, between the arms' marks for diverged runs
@@ -53,15 +49,8 @@ def _table(name: str, group: Group) -> Table:
 def _figure(name: str, group: Group, scores: list[Score]) -> Plot:
     arms = [arm for arm in group.arms if arm.trials]
     keys = list(dict.fromkeys(key for arm in arms for key in arm.trials[0].values))
-    colours = style.arm_colours(group)
-    shapes = zip(arms, itertools.cycle(_MARKERS), itertools.cycle(_DASHES), strict=False)
-    looks: dict[str, dict[str, Any]] = {
-        arm.name: {"color": colours[arm.name], "marker": marker, "linestyle": dash}
-        for arm, marker, dash in shapes
-    }
-    entries = [
-        (Line2D([], [], fillstyle="none", **looks[arm.name]), style.plain(arm.name)) for arm in arms
-    ]
+    looks = style.arm_looks(group)
+    entries = [(looks[arm.name].handle(), style.plain(arm.name)) for arm in arms]
     width = max(_LEAST_WIDTH, _PANEL_WIDTH * len(keys))
     legend = style.Legend(group, entries, width)
     height = _PANEL_HEIGHT * len(scores) + legend.height
@@ -84,24 +73,27 @@ def _figure(name: str, group: Group, scores: list[Score]) -> Plot:
 
 
 def _draw(
-    axes: Axes, arms: list[Arm], key: str, score: Score, looks: dict[str, dict[str, Any]]
+    axes: Axes, arms: list[Arm], key: str, score: Score, looks: dict[str, style.Look]
 ) -> None:
     places = _lay_out(axes, [trial.values[key] for arm in arms for trial in arm.trials])
     crossed = 0
     for arm in arms:
         at = {x: [t for t in arm.trials if _shown(t.values[key]) == v] for v, x in places.items()}
-        look, best = looks[arm.name], [_best_score(trials, score) for trials in at.values()]
-        axes.plot(list(at), best, fillstyle="none", **look)
+        look = looks[arm.name]
+        axes.plot(
+            list(at), [_best_score(trials, score) for trials in at.values()], **look.options()
+        )
+        filled = look.options() | {"fillstyle": "full", "markersize": 7}
         for trial in arm.trials:
             if trial.is_best and trial.score is not None:
-                axes.plot(places[_shown(trial.values[key])], trial.score, markersize=8, **look)
+                axes.plot(places[_shown(trial.values[key])], trial.score, **filled)
         if lost := [
             x for x, trials in at.items() if {t.run.status for t in trials} == {"diverged"}
         ]:
             crossed += 1
             inset = _CROSS_STEP * crossed
             heights = [1 - inset if score.mode == "min" else inset] * len(lost)
-            axes.plot(lost, heights, "x", color=look["color"], transform=axes.get_xaxis_transform())
+            axes.plot(lost, heights, "x", color=look.colour, transform=axes.get_xaxis_transform())
     axes.margins(y=0.08 + 2 * _CROSS_STEP * crossed)
     axes.set_xlabel(style.plain(key, 45))
 

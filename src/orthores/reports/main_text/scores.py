@@ -1,0 +1,99 @@
+"""Each arm's difference from the baseline, and its score against time."""
+
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+
+from orthores.reports import style
+from orthores.reports.comparison import Arm, Group, deciding_scores, speed_caveats
+from orthores.reports.curve_figure import CLOCK, on_the_clock, read_curves
+from orthores.reports.main_text.sheet import Sheet, seeds_note
+from orthores.reports.score_names import BETTER
+from orthores.reports.score_tables import difference_from_baseline, difference_note
+from orthores.reports.statistics import Difference
+from orthores.reports.style import Plot
+from orthores.scores import Score
+
+_ROW_INCHES = 0.22
+_TIME_UNITS = ((3600, "hours"), (60, "minutes"), (1, "seconds"))
+
+_Row = tuple[Group, Arm, Difference]
+
+
+def differences(
+    name: str, groups: Sequence[Group], sheet: Sheet, score: Score | None = None
+) -> Plot | None:
+    """A row for each arm, and a panel for each deciding score, unless `score` names one."""
+    rows: dict[Score, list[_Row]] = {}
+    for group in groups:
+        for arm in sheet.chosen(group.arms):
+            its = score or arm.score
+            if its and (found := difference_from_baseline(group, arm, its)):
+                rows.setdefault(its, []).append((group, arm, found))
+    if not rows:
+        return None
+    longest = max(map(len, rows.values()))
+    figure, grid = sheet.panels(len(rows), 1, _ROW_INCHES * (longest + 1) + 0.2)
+    for (its, its_rows), (axes,) in zip(rows.items(), grid, strict=True):
+        _draw_differences(axes, its_rows, its, sheet)
+    caption = (
+        "A large mark is an arm's mean Δ, a bar its interval, and a tick one seed. "
+        f"{difference_note(groups)}"
+    )
+    return Plot(name, "Differences from the baseline", caption, figure)
+
+
+def _draw_differences(axes: Axes, rows: list[_Row], score: Score, sheet: Sheet) -> None:
+    axes.axvline(0, color="0.3", linewidth=0.8)
+    names, baselines = [], set()
+    for place, (group, arm, found) in enumerate(rows):
+        assert group.baseline is not None
+        look = style.arm_looks(group)[arm.name]
+        axes.plot(found.gaps, [place] * found.pairs, "|", color="0.45", markersize=7, mew=0.6)
+        if found.interval:
+            axes.plot(found.interval, [place] * 2, color=look.colour, linewidth=1.5)
+        axes.plot(found.mean, place, look.marker, color=look.colour, markersize=5)
+        label = style.plain(sheet.labels.get(arm.name, arm.name), 40)
+        if found.pairs < len(arm.runs):
+            label += f" ({found.pairs} of {len(arm.runs)} seeds)"
+        names.append(f"{style.plain(group.name, 40)}: {label}" if group.name else label)
+        baselines.add(style.plain(sheet.labels.get(group.baseline.name, group.baseline.name), 30))
+    axes.set_yticks(range(len(rows)), names)
+    axes.set_ylim(len(rows) - 0.4, -0.6)
+    axes.grid(False, axis="y")
+    axes.tick_params("y", length=0)
+    axes.spines["left"].set_visible(False)
+    style.compact_ticks(axes.xaxis, 4)
+    baseline = baselines.pop() if len(baselines) == 1 else "the baseline"
+    axes.set_xlabel(
+        f"Δ {style.plain(score.label, 20)} from {baseline}\n{BETTER[score.mode]} is better"
+    )
+
+
+def against_time(name: str, group: Group, sheet: Sheet, score: Score | None = None) -> Plot | None:
+    arms = sheet.chosen(group.arms)
+    if not (score := score or next(iter(deciding_scores(arms)), None)):
+        return None
+    tag, timed = f"val/{score.name}", []
+    for arm in arms:
+        curves = read_curves(arm, [tag]) if score in arm.scores else {}
+        if len(curves.get(tag, ())) and len(curves.get(CLOCK, ())):
+            timed.append((arm, *on_the_clock(curves[tag], curves[CLOCK])))
+    if not timed:
+        return None
+    looks = style.arm_looks(group)
+    legend = [(looks[arm.name].handle(), sheet.label(arm)) for arm, *_ in timed]
+    figure, ((axes,),) = sheet.panels(1, 1, min(0.55 * sheet.width, 2.4), legend, group.name)
+    longest = max(max(seconds, default=0) for _, seconds, _ in timed)
+    unit, word = next((u for u in _TIME_UNITS if longest >= 3 * u[0]), _TIME_UNITS[-1])
+    for arm, seconds, seeds in timed:
+        style.draw_band(axes, seconds / unit, seeds, looks[arm.name])
+    axes.set(xlabel=f"Wall clock ({word})", xlim=(0, None))
+    axes.set_ylabel(f"Validation {style.plain(score.label, 18)}\n{BETTER[score.mode]} is better")
+    notes = [
+        seeds_note([arm for arm, *_ in timed]),
+        style.BAND_NOTE,
+        "Clocks compare only between runs that had the same hardware and load.",
+        *speed_caveats([group]),
+    ]
+    return Plot(name, style.titled("Score against time", group), " ".join(notes), figure)
