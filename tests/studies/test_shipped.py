@@ -3,7 +3,10 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
+import yaml
 
+import orthores
 from orthores.cli import main
 from orthores.config.reading import shipped_configs
 from orthores.reports.paper.published import _rows, published_score
@@ -75,3 +78,23 @@ def test_the_manuals_study_and_commands_dry_run(tmp_path, capsys, monkeypatch):
         assert main([*shlex.split(command), "--dry_run"]) == 0
         counts.append(capsys.readouterr().out.count("\northores fit "))
     assert counts == [18, 4, 8, 10]
+
+
+@pytest.mark.parametrize(
+    ("name", "facts"),
+    [
+        ("gamma", {"num_classes": 100, "image_size": 32}),
+        ("gamma_cpu", {"vocab_size": 65, "context": 64}),
+    ],
+)
+def test_the_shapes_of_a_gamma_study_are_as_named_and_of_equal_size(name, facts):
+    study = yaml.safe_load((shipped_configs() / "studies" / f"{name}.yaml").read_text())
+    counts = []
+    for label, settings in study["grid"]["shape"].items():
+        options = {key.removeprefix("model."): value for key, value in settings.items()}
+        arch = options.pop("arch", "vit_s" if name == "gamma" else "gpt_nano")
+        with torch.device("meta"):
+            net = orthores.create_model(arch, **facts, **options)
+        assert label == f"gamma_{round(net.head.in_features / len(net.blocks))}"
+        counts.append(sum(parameter.numel() for parameter in net.parameters()))
+    assert max(counts) < 1.025 * min(counts)
