@@ -53,7 +53,22 @@ def stream_callback(device: torch.device) -> Iterator[Row]:
     yield "vit_s at batch 64 with the stream callback: time over without", Ratio(*shares)
 
 
-class BareLoop(Callback):
+class Laps(Callback):
+    """Splits a run's time into named laps, which a subclass keeps in its own `times`."""
+
+    times: ClassVar[dict[str, list[float]]]
+    mark: float
+
+    def _lap(self, name: str, module: Any) -> None:
+        torch.get_device_module(module.device).synchronize()
+        self.times[name].append(time.perf_counter() - self.mark)
+        self.mark = time.perf_counter()
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        self._lap("validation", module)
+
+
+class BareLoop(Laps):
     """Takes a bare step on a copy of the model after each of the run's steps, and times both."""
 
     times: ClassVar[dict[str, list[float]]] = {}
@@ -66,11 +81,6 @@ class BareLoop(Callback):
         self.times.update(fit=[], bare=[], validation=[], save=[])
         self.mark = time.perf_counter()
 
-    def _lap(self, name: str, module: Any) -> None:
-        torch.get_device_module(module.device).synchronize()
-        self.times[name].append(time.perf_counter() - self.mark)
-        self.mark = time.perf_counter()
-
     def on_train_batch_end(self, trainer: Trainer, module: Any, *args: Any) -> None:
         if trainer.global_step == len(self.times["fit"]):  # in the middle of a step's passes
             return
@@ -79,9 +89,6 @@ class BareLoop(Callback):
             self.work()
         self.optimizer.step()
         self._lap("bare", module)
-
-    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        self._lap("validation", module)
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         self._lap("save", module)

@@ -15,12 +15,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.nn import functional
 
 import orthores
-from benchmarks.fit import _launch
+from benchmarks.fit import Laps, _launch
 from benchmarks.timing import Ratio, Row, compare, run_from_command_line
 from orthores.cli import main
 from orthores.models.gpt import SIZES
@@ -92,7 +92,7 @@ def against_linear(device: torch.device) -> Iterator[Row]:
         )
 
 
-class BareLoop(Callback):
+class BareLoop(Laps):
     """Takes nanoGPT's step on a copy of the model after each of the run's steps, and times both."""
 
     times: ClassVar[dict[str, list[float]]] = defaultdict(list)
@@ -105,11 +105,6 @@ class BareLoop(Callback):
         self.optimizer = torch.optim.AdamW(self.net.parameters(), fused=True)
         self.mark = time.perf_counter()
 
-    def _lap(self, name: str, module: Any) -> None:
-        torch.get_device_module(module.device).synchronize()
-        self.times[name].append(time.perf_counter() - self.mark)
-        self.mark = time.perf_counter()
-
     def on_train_batch_end(self, trainer: Trainer, module: Any, *args: Any) -> None:
         self._lap("fit", module)
         starts = torch.randint(len(self.windows), (self.batch,))
@@ -117,9 +112,6 @@ class BareLoop(Callback):
         nn.utils.clip_grad_norm_(self.net.parameters(), 1.0)
         self.optimizer.step()
         self._lap("bare", module)
-
-    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        self._lap("validation", module)
 
 
 def whole_fit(device: torch.device) -> Iterator[Row]:
