@@ -12,6 +12,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.typing import LineStyleType
 
 from orthores.reports import style
 from orthores.reports.comparison import Group
@@ -25,8 +26,9 @@ _LABELS = {
     "parallel_share": "Parallel share\n" + r"$\Vert f_\parallel\Vert^2 / \Vert f\Vert^2$",
 }
 # By the suffix of a statistic's name: a line style, and its entry in the legend.
-_ALL_TOKENS = {"": ("", "")}
-_TOKENS_APART = {".cls": ("-", "class token"), ".patches": ("--", "other tokens")}
+_Parts = dict[str, tuple[LineStyleType, str]]
+_ALL_TOKENS: _Parts = {"": ("", "")}  # in each arm's own style
+_TOKENS_APART: _Parts = {".cls": ("-", "class token"), ".patches": ("--", "other tokens")}
 _MAX_SITE_NAMES = 24
 _WIDTH, _HEAD, _ROW_HEIGHT, _FOOT = 9.0, 0.25, 1.6, 1.25  # inches
 
@@ -51,9 +53,7 @@ def statistic_figures(suffix: str, group: Group, streams: list[ArmStream]) -> It
         yield Plot(f"class_token{suffix}", title, note, _draw(group, streams, apart, _TOKENS_APART))
 
 
-def _draw(
-    group: Group, streams: list[ArmStream], names: list[str], parts: dict[str, tuple[str, str]]
-) -> Figure:
+def _draw(group: Group, streams: list[ArmStream], names: list[str], parts: _Parts) -> Figure:
     looks = style.arm_looks(group)
     if len(parts) > 1:  # the dashes are needed for the parts, and the marks still tell the arms
         looks = {name: replace(look, dashes="-") for name, look in looks.items()}

@@ -83,7 +83,7 @@ def _draw(
         axes.plot(
             list(at), [_best_score(trials, score) for trials in at.values()], **look.options()
         )
-        filled = look.options() | {"fillstyle": "full", "markersize": 7}
+        filled: dict[str, Any] = look.options() | {"fillstyle": "full", "markersize": 7}
         for trial in arm.trials:
             if trial.is_best and trial.score is not None:
                 axes.plot(places[_shown(trial.values[key])], trial.score, **filled)
