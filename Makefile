@@ -6,7 +6,7 @@ FAST_TESTS := tests/residual/test_projection.py tests/residual/test_policies.py 
 	tests/models/test_models.py tests/training/test_lightning.py tests/template/test_own_classes.py \
 	-k 'not compile and not ranks and not plain'
 
-.PHONY: demo test test-fast test-torch bench
+.PHONY: demo test test-fast test-torch bench notebooks
 
 demo: .venv/installed
 	$(BIN)/python train.py sweep configs/studies/quickstart.yaml --out runs/quickstart --jobs 2
@@ -35,6 +35,9 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.fit
 	$(BIN)/python -m benchmarks.augmentation
 	$(BIN)/python -m benchmarks.language
+
+notebooks: .venv/installed-dev
+	$(BIN)/jupyter-execute --inplace notebooks/*.ipynb
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from orthores.cli import main
-from tests.commands import ROOT
+from tests.commands import ROOT, VIT, result_of
+from tests.studies.tiny import TINY, fit_in_this_process
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -26,18 +27,55 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
 
 
+def test_the_readmes_rule(tmp_path):
+    (tmp_path / "half.py").write_text(blocks("../README.md", "python")[0])
+    (command,) = commands(blocks("../README.md", "sh")[-1])
+    assert main([*command, *VIT, "--run_dir=run"]) == 0
+    assert set(result_of(tmp_path / "run")["sites"].values()) == {"KeepHalf()"}
+
+
+def test_the_readmes_map_of_the_source():
+    names = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", (ROOT / "README.md").read_text())
+    missing = [name for name in names if not (ROOT / "src/orthores" / name).exists()]
+    assert names and missing == ["src/orthores/"]
+
+
 def test_a_rule_of_your_own(tmp_path, capsys):
-    rule, check = blocks("policies.md", "python")
+    rule, load, _ = blocks("own_rule.md", "python")
+    check, train, _ = map(commands, blocks("own_rule.md", "sh"))
     (tmp_path / "clipped.py").write_text(rule)
-    assert [main(command) for command in commands(blocks("policies.md", "sh")[-1])] == [0, 0]
+    assert [main(command) for command in train] == [0, 0]
     assert "under Clipped(budget=0.05), step 88" in capsys.readouterr().out
-    exec(check, {})
+    exec(check[0][0], {})
+    exec(load, {})
+
+
+def test_a_model_and_a_loss_of_your_own(tmp_path, capsys):
+    model, loss, _ = blocks("extending.md", "python")
+    (tmp_path / "my_model.py").write_text(model)
+    (tmp_path / "my_loss.py").write_text(loss)
+    _, (describe, with_model), (with_loss,), _ = map(commands, blocks("extending.md", "sh"))
+    assert main(describe) == 0 and "blocks.3.mlp" in capsys.readouterr().out
+    assert main([*with_model, "--trainer.max_epochs=2", "--run_dir=model"]) == 0
+    assert result_of(tmp_path / "model")["val_acc1"] > 25
+    assert main([*with_loss, *VIT, "--run_dir=loss"]) == 0
+    assert result_of(tmp_path / "loss")["settings"]["task.weight"] == 0.01
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_fair_comparison_and_its_figures(tmp_path, monkeypatch):
+    monkeypatch.setattr("orthores.cli.sweep.run_locally", fit_in_this_process)
+    (tmp_path / "study.yaml").write_text(blocks("comparing.md", "yaml")[0])
+    (sweep, status), figures = map(commands, blocks("comparing.md", "sh"))
+    assert main([*sweep, *TINY, "--seeds", "0"]) == 0
+    assert [main(command) for command in (status, *figures)] == [0] * 6
+    assert len(list(tmp_path.glob("runs/study/figures/*.pdf"))) == 4
 
 
 def test_a_network_data_set_and_task_of_your_own(tmp_path, capsys, monkeypatch):
     monkeypatch.delitem(sys.modules, "mine", raising=False)
-    (tmp_path / "mine.py").write_text(blocks("extending.md", "python")[0])
-    assert [main(command) for command in commands(blocks("extending.md", "sh")[0])] == [0, 0]
+    (tmp_path / "mine.py").write_text(blocks("extending.md", "python")[-1])
+    assert [main(command) for command in commands(blocks("extending.md", "sh")[-1])] == [0, 0]
     assert float(capsys.readouterr().out.split("test_mae")[1]) < 1  # always 0 would give 1.5
 
 

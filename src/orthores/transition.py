@@ -1,6 +1,6 @@
 """The transition point: where a site's stream norm stops rising.
 
-The paper marks it by eye. The definition here is ours, and docs/studies.md states it.
+The paper marks it by eye. The definition here is ours, and docs/method.md states it.
 """
 
 from dataclasses import dataclass

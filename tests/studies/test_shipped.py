@@ -11,6 +11,7 @@ from orthores.cli import main
 from orthores.config.reading import shipped_configs
 from orthores.reports.paper.published import _rows, published_score
 from orthores.studies.study import read_study
+from tests.commands import ROOT
 
 # Runs, and the rows of published.csv that the study's arms must be recognised as.
 STUDIES = {
@@ -69,7 +70,8 @@ def test_dry_run_and_published_values(name, tmp_path, capsys, monkeypatch):
 
 
 def test_the_manuals_study_and_commands_dry_run(tmp_path, capsys, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs" / "studies.md").read_text(encoding="utf-8")
+    pages = "studies.md", "reproduce.md", "clusters.md"
+    manual = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in pages)
     monkeypatch.chdir(tmp_path)
     Path("mine.yaml").write_text(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])
     commands = re.findall(r"^python train.py (sweep .*)", manual.replace("\\\n", ""), re.MULTILINE)
@@ -77,7 +79,7 @@ def test_the_manuals_study_and_commands_dry_run(tmp_path, capsys, monkeypatch):
     for command in "sweep mine.yaml", *commands:
         assert main([*shlex.split(command), "--dry_run"]) == 0
         counts.append(capsys.readouterr().out.count("\northores fit "))
-    assert counts == [18, 4, 8, 10]
+    assert counts == [18, 4, 10, 10, 8, 10]
 
 
 @pytest.mark.parametrize(
