@@ -85,6 +85,7 @@ def test_tensorboard_gets_every_statistic_and_a_vectors_spread(tmp_path):
         "Stream norm ‖x‖², with a line to its transition: MLP",
         "cos(x, f): MLP",
     ]
+    assert [row.closed for row in rows] == [False, False] + [True] * (len(rows) - 2)
     assert re.match(rows[0].chart[0].multiline.tag[0], "transition/only")
     charted = {
         tag

@@ -6,7 +6,11 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
+from torch.utils.tensorboard.summary import custom_scalars
 
+from orthores.compat import write_summary
 from orthores.residual.probe import BASIC_BY_PART, TOKEN_PARTS, WEIGHTS
 from orthores.residual.site import ResidualSite
 from orthores.residual.update import Update
@@ -19,6 +23,7 @@ _PANELS = {
     "f_par_norm_sq": "Parallel part ‖f∥‖²",
     "f_perp_norm_sq": "Perpendicular part ‖f⊥‖²",
 }
+_NORM_TITLE = f"{_PANELS['x_norm_sq']}, with a line to its transition"
 _KINDS = {"mlp": "MLP", "attn": "attention", "conv": "convolution"}  # in Figure 3's order
 
 
@@ -33,7 +38,7 @@ def add_stream_page(trainer: Trainer, sites: Sequence[ResidualSite], further: li
     layout: dict[str, dict[str, Any]] = {}
     for name, title in (_PANELS | {name: name for name in further}).items():
         if name == "x_norm_sq":
-            layout |= _rows(f"{title}, with a line to its transition", f"({name}|{MARK})", sites)
+            layout |= _rows(_NORM_TITLE, f"({name}|{MARK})", sites)
         else:
             layout |= _rows(title, re.escape(name), sites)
     for name in *BASIC_BY_PART, *further:
@@ -48,7 +53,18 @@ def add_stream_page(trainer: Trainer, sites: Sequence[ResidualSite], further: li
     weighing = [site for site in sites if _has_readings(site)]
     layout |= _rows("Read, mixing and write weights", rf"{WEIGHTS}\w+(\.\d+)+", weighing)
     for board in tensorboards(trainer):
-        board.experiment.add_custom_scalars(layout)
+        write_summary(board.experiment, _with_figure3_open(layout), None)
+
+
+def _with_figure3_open(rows: dict[str, dict[str, Any]]) -> Summary:
+    """The other rows start closed, since a browser takes long to draw a hundred charts."""
+    summary: Summary = custom_scalars(rows)
+    stored = summary.value[0].tensor.string_val
+    layout = Layout.FromString(stored[0])
+    for row in layout.category:
+        row.closed = not row.title.startswith((f"{_NORM_TITLE}:", f"{_PANELS['cos']}:"))
+    stored[0] = layout.SerializeToString()
+    return summary
 
 
 def _has_readings(site: ResidualSite) -> bool:
