@@ -31,7 +31,7 @@ def test_the_readmes_rule(tmp_path):
     (tmp_path / "half.py").write_text(blocks("../README.md", "python")[0])
     (command,) = commands(blocks("../README.md", "sh")[-1])
     assert main([*command, *VIT, "--run_dir=run"]) == 0
-    assert set(result_of(tmp_path / "run")["sites"].values()) == {"KeepHalf()"}
+    assert set(result_of(tmp_path / "run")["sites"].values()) == {"Half()"}
 
 
 def test_the_readmes_map_of_the_source():

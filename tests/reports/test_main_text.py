@@ -120,8 +120,32 @@ def test_bad_choices_are_named(runs, capsys, args, cause):
     assert not (runs / "figures").exists()
 
 
-def test_the_report_of_a_deep_model_has_them(tmp_path):
-    for policy in "Linear", "Orthogonal":
-        write_run(tmp_path / policy, policy, sites=[f"blocks.{b}.conv" for b in range(7)])
+def test_an_arm_that_diverged_or_lacks_curves_is_never_dropped_in_silence(tmp_path):
+    for seed in 0, 1:
+        write_run(tmp_path / f"l{seed}", "Linear", seed, sites=vit_sites(2) if seed else ())
+        write_run(tmp_path / f"o{seed}", "Orthogonal", seed, sites=vit_sites(2))
+        write_run(tmp_path / f"r{seed}", "ReZero", seed, status="diverged")
+    (axes,) = draw_figure(tmp_path, "differences").axes
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["Orthogonal", "ReZero"]
+    assert [text.get_text() for text in axes.texts] == ["seeds 0, 1 diverged"]
+    with pytest.warns(UserWarning, match="no run of ReZero"):
+        depth = draw_figure(tmp_path, "depth")
+    assert [t.get_text() for t in depth.legends[0].texts] == ["Linear (n = 1 of 2)", "Orthogonal"]
+    assert "1 or 2 seeds. There is nothing to draw for ReZero." in depth.get_label()
+
+
+def test_depth_shows_an_arm_at_one_step_and_says_which(tmp_path):
+    write_run(tmp_path / "l", sites=vit_sites(2))
+    stream = write_run(tmp_path / "o", "Orthogonal", sites=vit_sites(2)) / "stream.csv"
+    stream.write_text(re.sub(r"(\n1000,blocks.1.mlp,cos,).*", r"\1nan", stream.read_text()))
+    figure = draw_figure(tmp_path, "depth", statistics=["cos"], site_kinds=["mlp"])
+    assert list(figure.axes[0].lines[1].get_ydata()) == [-980 / 4000] * 2
+    names = [text.get_text() for text in figure.legends[0].texts]
+    assert names == ["Linear at step 1000", "Orthogonal at step 980"]
+
+
+def test_the_report_of_deep_models_has_them_even_at_unequal_depths(tmp_path):
+    for policy, depth in ("Linear", 7), ("Orthogonal", 3):
+        write_run(tmp_path / policy, policy, sites=[f"blocks.{b}.conv" for b in range(depth)])
     figures = {path.stem for path in write_report(tmp_path).parent.glob("*.pdf")}
     assert {"differences", "depth", "heatmap"} <= figures

@@ -1,5 +1,7 @@
 """The transition point stands on TensorBoard's norm curve before the run has ended."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -11,6 +13,7 @@ from orthores.policies import SiteInfo
 from orthores.runs.logs import BoardLogger
 from orthores.storage.run_folder import RunFolder
 from orthores.training import StreamMonitor
+from orthores.training.transition_marks import TransitionMarks
 from tests.commands import VIT, assert_same_run, fit, flags, marks_of, result_of, start, status_of
 from tests.runs.mishaps import FLAG
 
@@ -55,6 +58,13 @@ def test_a_mark_appears_is_withdrawn_and_moves(tmp_path):
     assert seen[9] == [(0, pytest.approx(5)), (4, pytest.approx(5))]
     assert seen[22] == [(0, 1)]  # rising again
     assert seen[32] == [(0, pytest.approx(15)), (25, pytest.approx(15))]
+
+
+def test_a_long_curve_that_goes_back_to_a_checkpoint_ends_with_its_own_point():
+    marks, trainer = TransitionMarks(), SimpleNamespace(loggers=[], is_global_zero=True)
+    for trainer.global_step in *range(450), *range(301, 503):
+        marks.add(trainer, {"x_norm_sq/a": 400.0 - abs(trainer.global_step - 350)})
+    assert marks.finish(trainer)["a"].step == 350
 
 
 def test_a_stopped_run_has_marks_and_goes_on_with_the_same(tmp_path):

@@ -12,9 +12,11 @@ from lightning.pytorch import Callback
 from torch import nn
 from torch.utils.data import DataLoader, random_split
 
+from orthores import apply_policy
 from orthores.config.components import construct, options_of, to_plain
 from orthores.config.source_edits import source_digests
 from orthores.data import DigitsDataModule
+from orthores.policies import Negative
 from tests.commands import checkpoint_of, fit, refusal, weights_of
 from tests.template import mine
 from tests.template.test_own_classes import OWN, printed
@@ -85,6 +87,12 @@ class Thief(mine.Regress):
         super().__init__(**options)
 
 
+class OwnRule(mine.Regress):
+    def __init__(self, **options):
+        super().__init__(**options)
+        apply_policy(self.net, Negative())
+
+
 class OwnOptimizer(mine.Regress):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())
@@ -115,6 +123,7 @@ class Hoarder(Callback):
     ("key", "name", "message"),
     [
         ("task", "Thief", "must pass schedule on"),
+        ("task", "OwnRule", "changes the rule from Orthogonal"),
         ("task", "OwnOptimizer", "configure_optimizers must call super"),
         ("data.name", "KeepsBatch", "batch_size included"),
         ("data.name", "OwnTrainLoader", "gives other batches"),

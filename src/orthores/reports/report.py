@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import warnings
 from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
@@ -57,7 +58,9 @@ def write_comparison(comparison: Comparison, out: Path) -> Path:
     try:
         out.mkdir(parents=True, exist_ok=True)
         earlier = _files_of(page)
-        with style.drawing():
+        with style.drawing(), warnings.catch_warnings():
+            # A name in a script that the font lacks is still right on the page and in the tables.
+            warnings.filterwarnings("ignore", "Glyph .* missing from")
             items = [_save(item, out) for item in contents(comparison)]
         write_text(page, _render(comparison, items))
         for stale in earlier - {name for item in items for name in item["files"]}:

@@ -24,8 +24,8 @@ def number_format(score: Score) -> str:
     return f".{score.decimals}f"
 
 
-def score_note(scores: Sequence[Score]) -> str:
-    """The caption of a table of these scores."""
+def score_note(scores: Sequence[Score], *, spread: bool = True) -> str:
+    """The caption of a table of these scores. `spread` explains cells of the form a ± b."""
     meanings = [
         f"{_MEANINGS[score.summary].format(score.label)} ({BETTER[score.mode]} is better)"
         for score in scores
@@ -33,4 +33,4 @@ def score_note(scores: Sequence[Score]) -> str:
     note = f"A score is {', or '.join(meanings)}. " if scores else ""
     if any(score.summary != "last" for score in scores):
         note += "The best validations are selected on the data that they are measured on. "
-    return f"{note}Mean ± standard deviation over finished runs."
+    return f"{note}Mean ± standard deviation over finished runs." if spread else note

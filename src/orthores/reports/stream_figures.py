@@ -1,6 +1,6 @@
 """Figure 3: statistics of each residual site against the step, a panel per block."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,9 +60,9 @@ def read_streams(group: Group, also: Collection[str] = ()) -> list[ArmStream]:
     return found
 
 
-def weights_note(streams: list[ArmStream]) -> str:
+def weights_note(streams: list[ArmStream], labels: Mapping[str, str] = {}) -> str:
     """The end of a caption, if some arms' scores and statistics are of different weights."""
-    if not (names := [stream.arm.name for stream in streams if stream.averages_weights]):
+    if not (names := [labels.get(s.arm.name, s.arm.name) for s in streams if s.averages_weights]):
         return ""
     return (
         f" In {', '.join(names)}, these values are of the weights being trained, not of their "

@@ -1,6 +1,5 @@
 """What all figures share: fonts, each arm's line, names as plain text, and bands over seeds."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -86,9 +85,7 @@ def drawing(font_size: float = 9) -> Iterator[None]:
     """Our style, whatever the user's matplotlibrc says."""
     sizes = dict.fromkeys(["xtick.labelsize", "ytick.labelsize"], font_size - 1)
     ours = RC | sizes | {"font.size": font_size}
-    with matplotlib.style.context(["default", ours]), warnings.catch_warnings():
-        # A name in a script that the font lacks is still right on the page and in the tables.
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
+    with matplotlib.style.context(["default", ours]):
         yield
 
 
@@ -107,7 +104,7 @@ def wrapped(name: str, columns: int, lines: int = 1) -> str:
 
 
 def kind_name(kind: str) -> str:
-    return KIND_NAMES.get(kind) or plain(kind, 14)
+    return KIND_NAMES.get(kind) or wrapped(kind, 16)  # "tower kind", of which the end differs
 
 
 def titled(title: str, group: Group) -> str:

@@ -23,7 +23,7 @@ from orthores.data.plan import BatchPlan
 from orthores.errors import InputError
 from orthores.models.factory import NAMED, build_network, find_architecture
 from orthores.residual.policy import Policy, walk
-from orthores.residual.site import has_sites
+from orthores.residual.site import has_sites, site_rules
 from orthores.residual.spec import from_spec, reloadable_spec, short_name
 from orthores.retrofitting import retrofit
 from orthores.retrofitting.values import EXAMPLE_ATTRIBUTE, outline
@@ -113,12 +113,17 @@ def build_task(
             )
         options = _with_facts("task", config["task"]["init_args"], named, summary.facts, config)
         options |= {key: value for key, value in config["model"].items() if key in UNDER_MODEL}
-        random_state = torch.get_rng_state()
+        random_state, rules = torch.get_rng_state(), has_sites(net) and site_rules(net)
         task = construct(cls, options | supplied)
         if lost := task.lost_options(supplied):
             raise InputError(
                 f"task: {cls.__name__}.__init__ must pass {lost[0]} on to super().__init__; give "
                 "an argument of your own another name"
+            )
+        if rules and site_rules(net) != rules:
+            raise InputError(
+                f"task: {cls.__name__}.__init__ changes the rule from {policy} to {task.policy}; "
+                "choose the rule with --model.policy"
             )
         if not task.scores:
             raise InputError(f"task: {cls.__name__}.scores is empty")

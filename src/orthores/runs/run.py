@@ -236,9 +236,8 @@ class Run:
         if self.record.validations:
             rows = int(self.record.validations[-1]["samples"])
             finishing.store_features(self.folder, self.experiment, rows)
-        marks = TransitionMarks(finishing.read_stream_norms(self.folder))
-        marks.finish(self.trainer)
-        return {site: asdict(point) if point else None for site, point in marks.points.items()}
+        points = TransitionMarks(finishing.read_stream_norms(self.folder)).finish(self.trainer)
+        return {site: asdict(point) if point else None for site, point in points.items()}
 
     def _end(self, status: str, error: str | None = None, **more: Any) -> None:
         if self.trainer.is_global_zero:

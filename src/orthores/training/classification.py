@@ -13,7 +13,7 @@ from orthores.errors import InputError
 from orthores.models.factory import create_model
 from orthores.residual.policy import Policy
 from orthores.residual.rules.basic import Orthogonal
-from orthores.residual.site import apply_policy
+from orthores.residual.site import apply_policy, has_sites
 from orthores.residual.spec import from_spec, reloadable_spec
 from orthores.scores import CLASSIFICATION_SCORES, Score
 from orthores.training.schedules import RunLength, Schedule
@@ -127,7 +127,7 @@ class ImageClassifier(Task):
 
     @policy.setter
     def policy(self, policy: Policy) -> None:
-        if hasattr(self, "net") and from_spec(policy) != self.policy:
+        if hasattr(self, "net") and has_sites(self.net) and from_spec(policy) != self.policy:
             apply_policy(self.net, from_spec(policy))
 
 

@@ -1,5 +1,6 @@
 """Each arm's difference from the baseline, and its score against time."""
 
+import textwrap
 from collections.abc import Sequence
 
 from matplotlib.axes import Axes
@@ -7,17 +8,18 @@ from matplotlib.axes import Axes
 from orthores.reports import style
 from orthores.reports.comparison import Arm, Group, deciding_scores, speed_caveats
 from orthores.reports.curve_figure import CLOCK, on_the_clock, read_curves
-from orthores.reports.main_text.sheet import Sheet, seeds_note
-from orthores.reports.score_names import BETTER
-from orthores.reports.score_tables import difference_from_baseline, difference_note
+from orthores.reports.main_text.sheet import Sheet
+from orthores.reports.score_names import BETTER, score_note
+from orthores.reports.score_tables import difference_from_baseline, difference_note, not_counted
 from orthores.reports.statistics import Difference
 from orthores.reports.style import Plot
 from orthores.scores import Score
 
-_ROW_INCHES = 0.22
+_LINE_INCHES = 0.15
+_NAME_CHARACTERS_AN_INCH = 8  # of the figure's width, so that names take half of it at most
 _TIME_UNITS = ((3600, "hours"), (60, "minutes"), (1, "seconds"))
 
-_Row = tuple[Group, Arm, Difference]
+_Row = tuple[Group, Arm, Difference | None]
 
 
 def differences(
@@ -27,44 +29,55 @@ def differences(
     rows: dict[Score, list[_Row]] = {}
     for group in groups:
         for arm in sheet.chosen(group.arms):
-            its = score or arm.score
-            if its and (found := difference_from_baseline(group, arm, its)):
+            its = score or arm.score or next(iter(deciding_scores(group.arms)), None)
+            # An arm without a difference keeps its row, or a rule that diverged would vanish.
+            if its and group.baseline and arm is not group.baseline:
+                found = difference_from_baseline(group, arm, its)
                 rows.setdefault(its, []).append((group, arm, found))
-    if not rows:
+    if not any(found for its_rows in rows.values() for *_, found in its_rows):
         return None
-    longest = max(map(len, rows.values()))
-    figure, grid = sheet.panels(len(rows), 1, _ROW_INCHES * (longest + 1) + 0.2)
+    names = {its: [_row_name(row, sheet) for row in its_rows] for its, its_rows in rows.items()}
+    lines = max(len(own) * max(1.5 + name.count("\n") for name in own) for own in names.values())
+    figure, grid = sheet.panels(len(rows), 1, _LINE_INCHES * lines + 0.4)
     for (its, its_rows), (axes,) in zip(rows.items(), grid, strict=True):
         _draw_differences(axes, its_rows, its, sheet)
+        axes.set_yticks(range(len(its_rows)), names[its])
     caption = (
         "A large mark is an arm's mean Δ, a bar its interval, and a tick one seed. "
-        f"{difference_note(groups)}"
+        f"{score_note(list(rows), spread=False)}{difference_note(groups)}"
     )
     return Plot(name, "Differences from the baseline", caption, figure)
 
 
+def _row_name(row: _Row, sheet: Sheet) -> str:
+    group, arm, found = row
+    name = f"{group.name}: {sheet.name(arm)}" if group.name else sheet.name(arm)
+    if found and found.pairs < len(arm.runs):
+        name += f" ({found.pairs} of {len(arm.runs)} seeds)"
+    lines = textwrap.wrap(name, int(_NAME_CHARACTERS_AN_INCH * sheet.width))
+    return "\n".join(style.plain(line, len(line)) for line in lines)
+
+
 def _draw_differences(axes: Axes, rows: list[_Row], score: Score, sheet: Sheet) -> None:
     axes.axvline(0, color="0.3", linewidth=0.8)
-    names, baselines = [], set()
+    baselines = {sheet.name(group.baseline) for group, *_ in rows if group.baseline}
     for place, (group, arm, found) in enumerate(rows):
-        assert group.baseline is not None
+        if found is None:
+            why = style.plain(not_counted(arm) or "no pair with the baseline", 30)
+            where = axes.get_yaxis_transform()
+            axes.text(0.02, place, why, transform=where, va="center", size="small", color="0.3")
+            continue
         look = style.arm_looks(group)[arm.name]
         axes.plot(found.gaps, [place] * found.pairs, "|", color="0.45", markersize=7, mew=0.6)
         if found.interval:
             axes.plot(found.interval, [place] * 2, color=look.colour, linewidth=1.5)
         axes.plot(found.mean, place, look.marker, color=look.colour, markersize=5)
-        label = style.plain(sheet.labels.get(arm.name, arm.name), 40)
-        if found.pairs < len(arm.runs):
-            label += f" ({found.pairs} of {len(arm.runs)} seeds)"
-        names.append(f"{style.plain(group.name, 40)}: {label}" if group.name else label)
-        baselines.add(style.plain(sheet.labels.get(group.baseline.name, group.baseline.name), 30))
-    axes.set_yticks(range(len(rows)), names)
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.grid(False, axis="y")
     axes.tick_params("y", length=0)
     axes.spines["left"].set_visible(False)
     style.compact_ticks(axes.xaxis, 4)
-    baseline = baselines.pop() if len(baselines) == 1 else "the baseline"
+    baseline = style.plain(baselines.pop(), 30) if len(baselines) == 1 else "the baseline"
     axes.set_xlabel(
         f"Δ {style.plain(score.label, 20)} from {baseline}\n{BETTER[score.mode]} is better"
     )
@@ -82,7 +95,7 @@ def against_time(name: str, group: Group, sheet: Sheet, score: Score | None = No
     if not timed:
         return None
     looks = style.arm_looks(group)
-    legend = [(looks[arm.name].handle(), sheet.label(arm)) for arm, *_ in timed]
+    legend = [(looks[arm.name].handle(), sheet.label(arm, n.shape[1])) for arm, _, n in timed]
     figure, ((axes,),) = sheet.panels(1, 1, min(0.55 * sheet.width, 2.4), legend, group.name)
     longest = max(max(seconds, default=0) for _, seconds, _ in timed)
     unit, word = next((u for u in _TIME_UNITS if longest >= 3 * u[0]), _TIME_UNITS[-1])
@@ -91,7 +104,7 @@ def against_time(name: str, group: Group, sheet: Sheet, score: Score | None = No
     axes.set(xlabel=f"Wall clock ({word})", xlim=(0, None))
     axes.set_ylabel(f"Validation {style.plain(score.label, 18)}\n{BETTER[score.mode]} is better")
     notes = [
-        seeds_note([arm for arm, *_ in timed]),
+        sheet.seeds_note(group.arms, {arm.name: seeds.shape[1] for arm, _, seeds in timed}),
         style.BAND_NOTE,
         "Clocks compare only between runs that had the same hardware and load.",
         *speed_caveats([group]),

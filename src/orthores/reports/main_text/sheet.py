@@ -25,11 +25,22 @@ class Sheet:
         by_name = {arm.name: arm for arm in arms}
         return [by_name[name] for name in self.labels or by_name if name in by_name]
 
-    def label(self, arm: Arm) -> str:
+    def name(self, arm: Arm) -> str:
+        return self.labels.get(arm.name, arm.name)
+
+    def label(self, arm: Arm, seeds: int) -> str:
         """The caption gives n, but an arm that lacks some of its runs says so in the figure."""
-        name, drawn = self.labels.get(arm.name, arm.name), len(arm.drawn)
-        is_whole = drawn == len(arm.runs) and not arm.caveat and not arm.has_unequal_lengths
-        return style.plain(name) if is_whole else style.arm_label(arm, drawn, name)
+        is_whole = seeds == len(arm.runs) and not arm.caveat and not arm.has_unequal_lengths
+        return (
+            style.plain(self.name(arm)) if is_whole else style.arm_label(arm, seeds, self.name(arm))
+        )
+
+    def seeds_note(self, arms: Sequence[Arm], seeds: Mapping[str, int]) -> str:
+        """For a caption. `seeds` counts the curves behind each arm that is drawn."""
+        counts = " or ".join(map(str, sorted(set(seeds.values())))) or "0"
+        note = "Each arm has one seed." if counts == "1" else f"Each arm has {counts} seeds."
+        absent = [self.name(arm) for arm in self.chosen(arms) if arm.name not in seeds]
+        return f"{note} There is nothing to draw for {', '.join(absent)}." if absent else note
 
     def panels(
         self,
@@ -68,10 +79,3 @@ def _add_legend(figure: Figure, entries: Sequence[tuple[Artist, str]], title: st
             break
         legend.remove()
     return box.height / figure.dpi
-
-
-def seeds_note(arms: Sequence[Arm]) -> str:
-    counts = sorted({len(arm.drawn) for arm in arms})
-    if counts == [1]:
-        return "Each arm has one seed."
-    return f"Each arm has {' or '.join(map(str, counts))} seeds."

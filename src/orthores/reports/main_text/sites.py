@@ -1,7 +1,7 @@
 """Stream statistics of chosen sites: against the step, against depth, and as a heat map."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from orthores.reports import style
 from orthores.reports.comparison import Group
-from orthores.reports.main_text.sheet import Sheet, seeds_note
+from orthores.reports.main_text.sheet import Sheet
 from orthores.reports.stored_run import site_places
 from orthores.reports.stream_figures import (
     FIGURE3_STATISTICS,
@@ -47,17 +47,31 @@ class Sites:
     @property
     def unit(self) -> str:
         """Sites that are not named after a block are numbered in forward order."""
-        return "Block" if all(self.names) else "Site"
+        return "Block" if all(self.names) else "Block or site" if any(self.names) else "Site"
 
-    def legend(self, sheet: Sheet) -> list[tuple[Artist, str]]:
+    def curves(self, stream: ArmStream) -> list[pd.DataFrame]:
+        """Those that are drawn of one arm."""
+        sites = [site for by_block in self.names.values() for site in by_block.values()]
+        found = (stream.curves.get(key) for key in itertools.product(sites, self.statistics))
+        return [seeds for seeds in found if seeds is not None and len(seeds)]
+
+    def seeds(self, stream: ArmStream) -> int:
+        return min((seeds.shape[1] for seeds in self.curves(stream)), default=0)
+
+    def legend(self, sheet: Sheet, notes: Mapping[str, str] = {}) -> list[tuple[Artist, str]]:
         looks = style.arm_looks(self.group)
-        return [(looks[s.arm.name].handle(), sheet.label(s.arm)) for s in self.streams]
+        return [
+            (looks[s.arm.name].handle(), sheet.label(s.arm, n) + notes.get(s.arm.name, ""))
+            for s in self.streams
+            if (n := self.seeds(s))
+        ]
 
-    def caption(self, text: str) -> str:
-        arms = [stream.arm for stream in self.streams]
+    def caption(self, sheet: Sheet, text: str) -> str:
+        seeds = {s.arm.name: n for s in self.streams if (n := self.seeds(s))}
         return (
             "x is the stream that enters a site, and f the branch output. "
-            f"{seeds_note(arms)} {text}{weights_note(self.streams)}"
+            f"{sheet.seeds_note(self.group.arms, seeds)} {text}"
+            f"{weights_note(self.streams, sheet.labels)}"
         )
 
 
@@ -88,27 +102,37 @@ def against_step(name: str, sites: Sites, sheet: Sheet) -> Plot:
         bottom.set_xlabel("Step")
     figure.align_ylabels()
     text = (
-        f"{style.BAND_NOTE} A mark stands at the mean transition step, where most seeds have one."
+        f"{style.BAND_NOTE} A mark stands at the stream norm's mean transition step, where most "
+        "seeds have one."
     )
-    return Plot(name, style.titled("Stream statistics", sites.group), sites.caption(text), figure)
+    return Plot(
+        name, style.titled("Stream statistics", sites.group), sites.caption(sheet, text), figure
+    )
 
 
 def against_depth(name: str, sites: Sites, sheet: Sheet, step: int | None = None) -> Plot:
-    """At the last logged step up to `step`, or at each arm's end."""
+    """At the last step, up to `step`, at which all of an arm's curves are finite."""
+    steps = {
+        stream.arm.name: min(seeds.loc[:step].index.max() for seeds in curves)
+        for stream in sites.streams
+        if (curves := [seeds for seeds in sites.curves(stream) if len(seeds.loc[:step])])
+    }
+    distinct = sorted(set(steps.values()))
+    notes = {name: f" at step {at}" for name, at in steps.items() if len(distinct) > 1}
     shape = len(sites.statistics), len(sites.names)
     row_height = float(np.clip(0.6 * sheet.width / shape[1], 0.9, 1.5))
-    figure, grid = sheet.panels(*shape, row_height, sites.legend(sheet), sites.group.name)
-    looks, steps = style.arm_looks(sites.group), set()
+    figure, grid = sheet.panels(*shape, row_height, sites.legend(sheet, notes), sites.group.name)
+    looks = style.arm_looks(sites.group)
     for statistic, row in zip(sites.statistics, grid, strict=True):
         for by_block, axes in zip(sites.names.values(), row, strict=True):
             for stream in sites.streams:
+                end = steps.get(stream.arm.name, -1)
                 at = {
                     block: seeds.iloc[-1]
                     for block, site in sorted(by_block.items())
-                    if len(seeds := stream.curves.get((site, statistic), pd.DataFrame()).loc[:step])
+                    if len(seeds := stream.curves.get((site, statistic), pd.DataFrame()).loc[:end])
                 }
                 if at:
-                    steps |= {seeds.name for seeds in at.values()}
                     table = pd.DataFrame(list(at.values())).dropna(axis=1)
                     style.draw_band(axes, list(at), table, looks[stream.arm.name])
             if _spans_decades(np.concatenate([[], *(line.get_ydata() for line in axes.lines)])):
@@ -121,9 +145,9 @@ def against_depth(name: str, sites: Sites, sheet: Sheet, step: int | None = None
         top.set_title(style.kind_name(kind))
         bottom.set_xlabel(sites.unit)
     figure.align_ylabels()
-    text = f"Values are at step {' or '.join(map(str, sorted(steps)))}. {style.BAND_NOTE}"
+    text = f"Values are at step {' or '.join(map(str, distinct)) or 'none'}. {style.BAND_NOTE}"
     title = style.titled("Statistics against depth", sites.group)
-    return Plot(name, title, sites.caption(text), figure)
+    return Plot(name, title, sites.caption(sheet, text), figure)
 
 
 def heat_map(name: str, sites: Sites, sheet: Sheet) -> Plot:
@@ -148,13 +172,15 @@ def heat_map(name: str, sites: Sites, sheet: Sheet) -> Plot:
     for axes in grid[:-1].flat:
         axes.tick_params(labelbottom=False)
     for stream, top, bottom in zip(streams, grid[0], grid[-1], strict=True):
-        top.set_title(sheet.label(stream.arm).replace(" (n = ", "\n(n = "))
+        top.set_title(sheet.label(stream.arm, sites.seeds(stream)).replace(" (n = ", "\n(n = "))
         bottom.set_xlabel("Step")
     text = (
         "Colours are means over seeds, on one scale for all arms. A white dot is the mean "
         "transition step, where most seeds have one."
     )
-    return Plot(name, style.titled("Blocks by step", sites.group), sites.caption(text), figure)
+    return Plot(
+        name, style.titled("Blocks by step", sites.group), sites.caption(sheet, text), figure
+    )
 
 
 def _draw_map(
@@ -172,9 +198,9 @@ def _draw_map(
     }
     if not means:
         return []
-    table = pd.DataFrame(means, columns=range(len(blocks))).sort_index()
+    table = pd.DataFrame(means).reindex(columns=range(len(blocks))).sort_index()
     steps = table.index.to_numpy()
-    edges = [steps[0], *(steps[1:] + steps[:-1]) / 2, steps[-1]]
+    edges = [steps[0], *(steps[1:] + steps[:-1]) / 2, max(steps[-1], steps[0] + 1)]
     # As an image, since a PDF would otherwise hold a rectangle for every cell.
     mesh = axes.pcolormesh(edges, np.arange(len(blocks) + 1) - 0.5, table.T, rasterized=True)
     for place, block in enumerate(blocks):
