@@ -1,8 +1,8 @@
 # python train.py sweep configs/studies/rules_cpu.yaml --out runs/rules_cpu --jobs 2
-# Six rules in a small GPT, each at its own best learning rate. 18 tuning runs, then 30 runs.
+# Six rules in a small GPT, each at its own best learning rate. 24 tuning runs, then 30 runs.
 title: Residual rules on Shakespeare
 base: ../shakespeare_short.yaml
-tune: {optimizer.lr: [2.5e-3, 5e-3, 1e-2]}
+tune: {optimizer.lr: [1.25e-3, 2.5e-3, 5e-3, 1e-2]}
 arms:
   linear: {model.policy: Linear}
   orthogonal: {model.policy: Orthogonal}
