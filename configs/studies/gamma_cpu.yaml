@@ -1,9 +1,9 @@
 # python train.py sweep configs/studies/gamma_cpu.yaml --out runs/gamma_cpu --jobs 2
 # Width against depth in a small GPT. Gamma is width / blocks, and every shape has 0.79 to 0.80
-# million parameters. 18 tuning runs, then 18 runs.
+# million parameters. 18 runs, at the rate that rules_cpu.yaml found best for both rules.
 title: Width against depth on Shakespeare
 base: ../shakespeare_short.yaml
-tune: {optimizer.lr: [2.5e-3, 5e-3, 1e-2]}
+settings: {optimizer.lr: 5e-3}
 grid:
   shape:
     gamma_14: {model.width: 96, model.depth: 7}
