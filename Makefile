@@ -37,7 +37,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.language
 
 notebooks: .venv/installed-dev
-	$(BIN)/jupyter-execute --inplace notebooks/*.ipynb
+	$(BIN)/python notebooks/refresh.py notebooks/*.ipynb
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

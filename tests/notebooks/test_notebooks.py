@@ -24,6 +24,7 @@ def test_notebook_is_stored_with_the_outputs_of_one_whole_run(path):
     outputs = [out for cell in cells for out in cell.outputs]
     assert any("image/png" in out.get("data", {}) for out in outputs)
     assert not any(out.output_type == "error" for out in outputs)
+    assert "site-packages" not in path.read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
