@@ -1,6 +1,7 @@
 """What each shipped rule costs over the linear one, in a GPT's forward and backward pass."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,14 @@ from benchmarks.models import saved_bytes
 from benchmarks.timing import Row, compare, run_from_command_line
 from orthores.config.layers import fold_policy, read_arguments
 from orthores.config.reading import shipped_configs
-from orthores.policies import Linear, Policy
+from orthores.policies import (
+    AttentionResiduals,
+    GramSchmidt,
+    HyperConnections,
+    Linear,
+    Orthogonal,
+    Policy,
+)
 from orthores.residual.spec import from_spec
 
 _ARCH, _BATCH, _CONTEXT, _VOCABULARY = "gpt_mini", 4, 128, 256
@@ -58,5 +66,20 @@ def eager(device: torch.device) -> Iterator[Row]:
         )
 
 
+def shakespeare(device: torch.device) -> Iterator[Row]:
+    """The arms of configs/studies/rules_cpu.yaml, at that study's size."""
+    mhc = partial(HyperConnections, mixing="sinkhorn")
+    build = partial(orthores.create_model, "gpt_nano", vocab_size=65, context=64)
+    linear, ids = build(policy=Linear()).to(device), torch.randint(65, (12, 64), device=device)
+    for policy in Orthogonal(), GramSchmidt(), mhc(), mhc(inner=Orthogonal()), AttentionResiduals():
+        net = build(policy=policy).to(device)
+        time = compare(step(net, ids), step(linear, ids), device=device, rounds=20)
+        memory = saved_bytes(net, ids) / saved_bytes(linear, ids)
+        yield (
+            f"gpt_nano under {policy}, eager, 12 x 64 tokens, over linear",
+            f"time {time}, bytes saved for backward {memory:.3f}x",
+        )
+
+
 if __name__ == "__main__":
-    run_from_command_line(eager)
+    run_from_command_line(eager, shakespeare)
