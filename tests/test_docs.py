@@ -4,7 +4,9 @@ import re
 import shlex
 import sys
 
+import pandas as pd
 import pytest
+from scipy import stats
 
 from orthores.cli import main
 from tests.commands import ROOT, VIT, result_of
@@ -113,3 +115,17 @@ def test_links_and_shipped_paths_exist(page):
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
     for name in re.findall(r"\b(?:configs|examples)/[a-z0-9_/]+\.\w+", text):
         assert (ROOT / name).exists(), name
+
+
+@pytest.mark.parametrize(("study", "comparisons"), [("rules_cpu", 5), ("gamma_cpu", 1)])
+def test_published_differences_follow_from_the_committed_runs(study, comparisons):
+    page = (ROOT / "docs/results.md").read_text(encoding="utf-8").replace("−", "-")
+    runs = pd.read_csv(ROOT / "docs/results" / study / "runs.csv")
+    assert set(runs["Status"]) == {"done"}
+    for _, group in runs.groupby("Setting") if "Setting" in runs else [("", runs)]:
+        scores = group.pivot(index="Seed", columns="Arm", values="Score")
+        for arm, own in scores.drop(columns="linear").items():
+            paired = stats.ttest_rel(own, scores["linear"])
+            low, high = paired.confidence_interval(1 - 0.05 / comparisons)
+            gap = f"{(low + high) / 2:+.4f} [{low:+.4f}, {high:+.4f}]"
+            assert f"{own.mean():.4f} ± {own.std():.4f} | {gap}" in page, arm
