@@ -13,6 +13,7 @@ from orthores.reports.score_names import BETTER
 from orthores.reports.style import Plot
 
 CLOCK = "progress/seconds"
+CLOCK_NOTE = "Clocks compare only between runs that had the same hardware and load."
 _MAX_POINTS = 100
 _MAX_OTHER_SCORES = 4
 _WIDTH, _ROW_HEIGHT = 8.0, 2.0
@@ -63,7 +64,7 @@ def curve_figure(name: str, group: Group) -> Plot | None:
     style.compact_ticks(grid[-1, 0].xaxis, 6, integer=True)
     caption = (
         f"{style.BAND_NOTE} The loss is averaged over at most {_MAX_POINTS} windows of steps. "
-        "Clocks compare only between runs that had the same hardware and load."
+        f"{CLOCK_NOTE}"
     )
     caption = " ".join([caption, *speed_caveats([group])])
     return Plot(name, style.titled("Training curves", group), caption, figure)

@@ -60,6 +60,10 @@ def read_streams(group: Group, also: Collection[str] = ()) -> list[ArmStream]:
     return found
 
 
+def last_step(streams: list[ArmStream]) -> int:
+    return max(max(c.index, default=0) for s in streams for c in s.curves.values())
+
+
 def weights_note(streams: list[ArmStream], labels: Mapping[str, str] = {}) -> str:
     """The end of a caption, if some arms' scores and statistics are of different weights."""
     if not (names := [labels.get(s.arm.name, s.arm.name) for s in streams if s.averages_weights]):
@@ -118,7 +122,7 @@ def _draw(group: Group, streams: list[ArmStream], statistics: tuple[str, str]) -
     height = legend.height + len(statistics) * part
     figure = Figure(figsize=(width, height))
     legend.draw(figure)
-    last_step = max(max(c.index, default=1) for s in streams for c in s.curves.values()) or 1
+    end = last_step(streams) or 1
 
     for index, statistic in enumerate(statistics):
         symbol, words = FIGURE3_STATISTICS[statistic]
@@ -132,7 +136,7 @@ def _draw(group: Group, streams: list[ArmStream], statistics: tuple[str, str]) -
                 box = left / width, bottom / height, panel_width / width, _PANEL_HEIGHT / height
                 axes = figure.add_axes(box)
                 draw_panel(axes, streams, looks, site, statistic)
-                axes.set_xlim(0, last_step)
+                axes.set_xlim(0, end)
                 kind, block = site_place(site) or ("", None)
                 if block is None:
                     axes.set_title(style.wrapped(site, 20, lines=2), pad=2, y=1, size=7)

@@ -14,7 +14,7 @@ from orthores.reports.comparison import Comparison, Group
 from orthores.reports.discovery import read_comparison
 from orthores.reports.main_text import scores, sites
 from orthores.reports.main_text.sheet import WIDTHS, Sheet
-from orthores.reports.stream_figures import read_streams
+from orthores.reports.stream_figures import last_step, read_streams
 from orthores.reports.style import Plot
 from orthores.scores import Score
 from orthores.storage.atomic import atomic_file
@@ -185,7 +185,7 @@ def _site_plot(kind: Kind, chosen: sites.Sites, sheet: Sheet, step: int | None) 
         raise InputError(f"that would be {panels} panels, and the limit is {_MAX_PANELS}")
     if kind != "depth":
         return (sites.against_step if kind == "steps" else sites.heat_map)(kind, chosen, sheet)
-    last = max(max(c.index, default=0) for s in chosen.streams for c in s.curves.values())
+    last = last_step(chosen.streams)
     if step is not None and not 0 <= step <= last:
         raise InputError(f"step must be from 0 to {last}, the last that was logged, not {step}")
     return sites.against_depth(kind, chosen, sheet, step)

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from orthores.reports import style
 from orthores.reports.comparison import Arm, Group, deciding_scores, speed_caveats
-from orthores.reports.curve_figure import CLOCK, on_the_clock, read_curves
+from orthores.reports.curve_figure import CLOCK, CLOCK_NOTE, on_the_clock, read_curves
 from orthores.reports.main_text.sheet import Sheet
 from orthores.reports.score_names import BETTER, score_note
 from orthores.reports.score_tables import difference_from_baseline, difference_note, not_counted
@@ -106,7 +106,7 @@ def against_time(name: str, group: Group, sheet: Sheet, score: Score | None = No
     notes = [
         sheet.seeds_note(group.arms, {arm.name: seeds.shape[1] for arm, _, seeds in timed}),
         style.BAND_NOTE,
-        "Clocks compare only between runs that had the same hardware and load.",
+        CLOCK_NOTE,
         *speed_caveats([group]),
     ]
     return Plot(name, style.titled("Score against time", group), " ".join(notes), figure)

@@ -20,6 +20,7 @@ from orthores.reports.stream_figures import (
     FIGURE3_STATISTICS,
     ArmStream,
     draw_panel,
+    last_step,
     transition_legend,
     weights_note,
 )
@@ -45,14 +46,17 @@ class Sites:
         return sorted({block for by_block in self.names.values() for block in by_block})
 
     @property
+    def drawn(self) -> list[str]:
+        return [site for by_block in self.names.values() for site in by_block.values()]
+
+    @property
     def unit(self) -> str:
         """Sites that are not named after a block are numbered in forward order."""
         return "Block" if all(self.names) else "Block or site" if any(self.names) else "Site"
 
     def curves(self, stream: ArmStream) -> list[pd.DataFrame]:
         """Those that are drawn of one arm."""
-        sites = [site for by_block in self.names.values() for site in by_block.values()]
-        found = (stream.curves.get(key) for key in itertools.product(sites, self.statistics))
+        found = (stream.curves.get(key) for key in itertools.product(self.drawn, self.statistics))
         return [seeds for seeds in found if seeds is not None and len(seeds)]
 
     def seeds(self, stream: ArmStream) -> int:
@@ -85,16 +89,15 @@ def site_names(streams: list[ArmStream]) -> dict[str, dict[int, str]]:
 def against_step(name: str, sites: Sites, sheet: Sheet) -> Plot:
     """Figure 3: a column for each block, and a row for each statistic and kind of site."""
     rows, blocks = list(itertools.product(sites.statistics, sites.names)), sites.blocks
-    drawn = [site for by_block in sites.names.values() for site in by_block.values()]
-    legend = [*sites.legend(sheet), *transition_legend(sites.streams, drawn)]
+    legend = [*sites.legend(sheet), *transition_legend(sites.streams, sites.drawn)]
     row_height = float(np.clip(0.65 * sheet.width / len(blocks), 0.85, 1.6))
     figure, grid = sheet.panels(len(rows), len(blocks), row_height, legend, sites.group.name)
     looks = style.arm_looks(sites.group)
-    last_step = max(max(c.index, default=1) for s in sites.streams for c in s.curves.values()) or 1
+    end = last_step(sites.streams) or 1
     for (statistic, kind), row in zip(rows, grid, strict=True):
         for block, axes in zip(blocks, row, strict=True):
             draw_panel(axes, sites.streams, looks, sites.names[kind].get(block, ""), statistic)
-            axes.set_xlim(0, last_step)
+            axes.set_xlim(0, end)
             axes.tick_params(labelbottom=(statistic, kind) == rows[-1])
         row[0].set_ylabel(_row_label(statistic, kind))
     for block, top, bottom in zip(blocks, grid[0], grid[-1], strict=True):
@@ -156,7 +159,7 @@ def heat_map(name: str, sites: Sites, sheet: Sheet) -> Plot:
     figure, grid = sheet.panels(
         len(sites.statistics) * kinds, len(streams), 1, (), sites.group.name
     )
-    last_step = max(max(c.index, default=1) for s in streams for c in s.curves.values()) or 1
+    end = last_step(streams) or 1
     for statistic, part in zip(
         sites.statistics, np.split(grid, len(sites.statistics)), strict=True
     ):
@@ -164,7 +167,7 @@ def heat_map(name: str, sites: Sites, sheet: Sheet) -> Plot:
         for kind, row in zip(sites.names, part, strict=True):
             for stream, axes in zip(streams, row, strict=True):
                 meshes += _draw_map(axes, stream, sites.names[kind], statistic)
-                axes.set_xlim(0, last_step)
+                axes.set_xlim(0, end)
             row[0].set_ylabel(f"{style.kind_name(kind)}\n{sites.unit.lower()}".strip())
         if meshes:
             _share_scale(meshes)
