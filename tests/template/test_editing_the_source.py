@@ -3,7 +3,9 @@
 import shutil
 
 import pytest
+import torch
 
+from orthores.policies import Orthogonal
 from tests.commands import ROOT, VIT, python
 
 
@@ -53,3 +55,27 @@ def test_a_new_option_renames_no_run_and_edits_are_named(copy):
     # A changed default keeps the folder's name, so the run in it must not pass for the new one.
     edit(copy, "models/vit.py", 'pool: Literal["token", "mean"] = "token"', 'pool: str = "mean"')
     assert 'model.pool: "token" -> "mean"' in fit_in(copy)
+
+
+EDITS = {
+    "the head reads the mean": ("x[:, 0] if", "x.mean(1) if"),
+    "a branch mixes tokens": ("self.mlp(h)", "self.mlp(h + h.mean(1, keepdim=True))"),
+    "a branch needs the patches": ("self.mlp(h)", "self.mlp(h * h[:, 1, None])"),
+    "a branch is halved": ("self.mlp(h)", "self.mlp(h) / 2"),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_to_the_vit_holds_where_the_last_block_could_skip_the_patches(name):
+    source = (ROOT / "src/orthores/models/vit.py").read_text()
+    assert source.count(EDITS[name][0]) == 1
+    at_zero = "nn.init.zeros_(self.head.weight)"  # which must not hide the edit
+    edited = source.replace(*EDITS[name]).replace("initialise(self, init)", at_zero)
+    exec(edited, module := {})
+    sizes = {"num_classes": 3, "image_size": 8, "width": 8, "depth": 1, "heads": 2}
+    net, images = module["ViT"](**sizes, policy=Orthogonal()), torch.randn(2, 3, 8, 8)
+    net.head.reset_parameters()
+    with net.blocks[-1].register_forward_hook(lambda *args: None):  # a hook gets all tokens
+        expected = net(images)
+    torch.testing.assert_close(net(images), expected)
+    assert (net.speed_note is not None) == (name == "a branch is halved")

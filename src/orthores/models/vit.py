@@ -8,6 +8,7 @@ from typing import Any, Literal, cast
 import torch
 from timm.layers import DropPath, Mlp
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -22,6 +23,7 @@ from orthores.models.shared_options import (
     require_rate,
 )
 from orthores.residual.policy import Policy, SiteInfo, is_tokenwise
+from orthores.residual.probe import side_pass
 from orthores.residual.site import ResidualSite, apply_policy
 from orthores.residual.update import State, Update
 from orthores.residual.wiring import Branch, Wiring
@@ -92,15 +94,15 @@ class _Block(nn.Module):
         self.drop_path = DropPath(drop_path)
 
     def forward(self, state: State, class_token_only: bool = False) -> State:
-        if class_token_only:
-            return self._class_token(cast(Tensor, state))
-        state = self.attn_residual.run(state, self.norm1, lambda h: self.drop_path(self.attn(h)))
-        return self.mlp_residual.run(state, self.norm2, lambda h: self.drop_path(self.mlp(h)))
+        def attend(h: Tensor) -> Tensor:
+            return self.drop_path(self.attn(h, class_token_only))
 
-    def _class_token(self, x: Tensor) -> Tensor:
-        f = self.attn(self.norm1(x), True)
-        x = self.attn_residual(x[:, :1], self.drop_path(f))
-        return self.mlp_residual(x, self.drop_path(self.mlp(self.norm2(x))))
+        if class_token_only:  # it still attends to the patches, which are then dropped
+            x = cast(Tensor, state)
+            state = self.attn_residual(x[:, :1], attend(self.norm1(x)))
+        else:
+            state = self.attn_residual.run(state, self.norm1, attend)
+        return self.mlp_residual.run(state, self.norm2, lambda h: self.drop_path(self.mlp(h)))
 
     def branches(self) -> list[Branch]:
         values = self.attn.qkv.weight.chunk(3)[2]
@@ -174,6 +176,7 @@ class ViT(nn.Module):
         self.norm = nn.LayerNorm(width) if final_norm else nn.Identity()
         self.head = nn.Linear(width, num_classes)
         initialise(self, init)
+        self._shortcut = pool == "token" and self._shortcut_changes_nothing()
         apply_policy(self, policy, new_weights=True)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -200,7 +203,24 @@ class ViT(nn.Module):
         return x[:, 0] if self.pool == "token" else x[:, 1:].mean(1)
 
     def _skips_patches(self) -> bool:
-        return self.pool == "token" and self.blocks[-1].may_skip_patches()
+        return self._shortcut and self.pool == "token" and self.blocks[-1].may_skip_patches()
+
+    def _shortcut_changes_nothing(self) -> bool:
+        """Tries it, since an edit to this file may make the head or a branch read the patches."""
+        try:
+            with side_pass(self):
+                # Weights that start at zero would hide a difference.
+                zeros = ((name, p) for name, p in self.named_parameters() if not p.any())
+                weights = {name: torch.randn_like(p) for name, p in zeros}
+                images = torch.randn(1, 3, self.image_size, self.image_size)
+                self._shortcut = False
+                whole = functional_call(self, weights, images)
+                self._shortcut = True
+                short = functional_call(self, weights, images)
+            torch.testing.assert_close(short, whole, rtol=1e-3, atol=1e-4)
+        except Exception:  # edited code can fail in any way without the patches
+            return False
+        return True
 
     def residual_wiring(self) -> Wiring:
         return Wiring([branch for block in self.blocks for branch in block.branches()], self.norm)
