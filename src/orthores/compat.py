@@ -91,6 +91,17 @@ def align_logging_step(trainer: Any) -> None:
     trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
 
 
+class BeforeBatchTransfer:
+    """Gives a LightningModule a hook that comes before those which transform and move a batch."""
+
+    def before_batch_transfer(self) -> None:
+        raise NotImplementedError
+
+    def _on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
+        self.before_batch_transfer()
+        return super()._on_before_batch_transfer(batch, dataloader_idx)  # type: ignore[misc]
+
+
 def continue_wandb_run(logger: Any, run_id: str) -> None:
     """Unless the user chose an id. Without this attribute, W&B starts another run."""
     arguments = getattr(logger, "_wandb_init", {})

@@ -31,6 +31,7 @@ from orthores.config.layers import (
     fold_policy,
     overruled_flags,
     read_arguments,
+    with_last_unit,
 )
 from orthores.config.resolved import Config, name_the_file
 from orthores.errors import InputError, one_line
@@ -54,7 +55,7 @@ def parse_config(command: str, args: Sequence[str], first: Sequence[Assignment] 
     parser = options.make_parser(command, selection)
     defaults = parser.get_defaults()
 
-    plain = [a for a in assignments if not a.is_under("model.policy", "groups")]
+    plain = [a for a in with_last_unit(assignments) if not a.is_under("model.policy", "groups")]
     plain = [a for a in plain if a.key not in SELECTORS and _applies(a, selection, assignments)]
     for assignment in plain:
         _check_assignment(assignment, selection, defaults)
@@ -80,7 +81,8 @@ def parse_config(command: str, args: Sequence[str], first: Sequence[Assignment] 
         values["groups"] = fold_groups(assignments)
         for entry in flatten(values, ""):
             if isinstance(entry.value, float) and not math.isfinite(entry.value):
-                raise InputError(f"{entry.key} is {entry.value}, not a finite number")
+                advice = "" if config.sets(entry.key) else "; let None be the class's default"
+                raise InputError(f"{entry.key} is {entry.value}, not a finite number{advice}")
     if "--print_config" in args:
         print(yaml.safe_dump(values, sort_keys=False), end="")
         raise SystemExit(0)

@@ -160,13 +160,29 @@ def construct(target: Callable[..., _Built], values: Mapping[str, Any]) -> _Buil
     for key, option in options.items():
         if option.required and values.get(key) is None and not (key in values and option.nullable):
             raise InputError(f"{key} is needed by {name}, and the data does not give it", key=key)
-    typed = {k: _argument(v, options[k]) if k in options else v for k, v in values.items()}
+    typed = typed_arguments(target, values)
     try:
         return target(**typed)
     except InputError:
         raise
     except ValueError as error:  # how a constructor refuses a value
         raise InputError(f"{name}: {error}") from error
+
+
+def instantiate(spec: Any, key: str) -> Any:
+    """Build what a parsed `class_path` names, after any objects among its arguments."""
+    if isinstance(spec, list):
+        return [instantiate(item, key) for item in spec]
+    if not (isinstance(spec, dict) and "class_path" in spec):
+        return spec
+    target: Any = import_object(spec["class_path"], key)
+    given = spec.get("init_args", {}) | spec.get("dict_kwargs", {})
+    return construct(target, {name: instantiate(value, key) for name, value in given.items()})
+
+
+def typed_arguments(target: Callable[..., object], values: Mapping[str, Any]) -> dict[str, Any]:
+    options = options_of(target)
+    return {k: _argument(v, options[k]) if k in options else v for k, v in values.items()}
 
 
 def _argument(value: Any, option: Option) -> Any:

@@ -42,6 +42,10 @@ _FIRST_RELEASE = re.compile(
     )(\.|$)""",
     re.VERBOSE,
 )
+_OUR_NETWORKS_OPTION = re.compile(
+    r"model\.(patch_size|width|depth|heads|stem|final_norm|drop_path|init|pretrained)(\.|$)"
+)
+_IMPORT_PATH = re.compile(r"\w+(\.\w+)+")
 # A null final_norm is true for a ViT, and a user's policy may tell null from false as well.
 _FALSE_COUNTS = ("model.final_norm", "model.policy")
 # Here 1 is one batch or step, and 1.0 is all of them.
@@ -85,9 +89,16 @@ class Identity:
         """From a result.json, or a checkpoint's entry."""
         return cls(record["settings"], record.get("defaults", {}))
 
-    def differences_from(self, stored: "Identity", ignoring: Collection[str] = ()) -> list[str]:
-        """Also where a default in the source has changed since `stored`."""
+    def differences_from(
+        self, stored: "Identity", defaults: Settings, ignoring: Collection[str] = ()
+    ) -> list[str]:
+        """Also where a default in the source has changed since `stored`.
+
+        An option that was added since then counts as having had its value in `defaults`.
+        """
         old, new = stored.defaults | stored.settings, self.defaults | self.settings
+        added = (key for key in self.settings if key.startswith(("model.", "data.", "schedule.")))
+        old = {key: defaults[key] for key in added if key in defaults} | old
         old, new = ({k: v for k, v in side.items() if k not in ignoring} for side in (old, new))
         return differences(
             {key: value for key, value in old.items() if key in stored.settings or key in new},
@@ -121,12 +132,15 @@ def _only_observes(class_path: str) -> bool:
 def _is_released(key: str, settings: Settings) -> bool:
     if key.startswith("schedule.") and not str(settings.get("schedule")).startswith("orthores."):
         return True
+    # A user's network may call its options what ours do, but the first release took none.
+    if _OUR_NETWORKS_OPTION.match(key) and _IMPORT_PATH.fullmatch(str(settings.get("model.arch"))):
+        return False
     return _FIRST_RELEASE.match(key) is not None
 
 
-def is_named_unless_default(key: str) -> bool:
-    """Whether settings that lack this key thereby say that it has its default."""
-    return _FIRST_RELEASE.match(key) is None
+def is_named_unless_default(key: str, settings: Settings) -> bool:
+    """Whether these settings, by lacking the key, say that it has its default."""
+    return not _is_released(key, settings)
 
 
 def _same(key: str, old: Any, new: Any) -> bool:
@@ -162,7 +176,7 @@ def differences(stored: Settings, wanted: Settings) -> list[str]:
     """A line for each setting that differs."""
 
     def shown(settings: Settings, key: str) -> str:
-        absent = key not in settings and is_named_unless_default(key)
+        absent = key not in settings and is_named_unless_default(key, settings)
         return "its default" if absent else json.dumps(settings.get(key))
 
     return [

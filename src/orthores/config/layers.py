@@ -1,6 +1,7 @@
 """Config files and flags as one ordered list of assignments, each knowing where it came from."""
 
 import json
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,12 @@ _POLICY = "model.policy"
 ALIASES = {
     "task.label_smoothing": "model.label_smoothing",
     "stream.num_examples": "stream.num_images",
+}
+# An option of our schedules in steps, and the one that it replaces when both are set.
+_IN_STEPS = {
+    "schedule.warmup_steps": "schedule.warmup_epochs",
+    "schedule.decay_steps": "schedule.decay_fraction",
+    "schedule.milestone_steps": "schedule.milestones",
 }
 
 
@@ -71,9 +78,14 @@ def read_arguments(args: Sequence[str]) -> list[Assignment]:
             untyped = text.startswith("{") or key.startswith((_POLICY, "groups")) or text == "None"
             if key.startswith("groups.") and text.startswith("*"):  # a pattern, not a YAML alias
                 untyped = False
-            assignments += flatten(
-                parse_yaml(text, f"--{key}") if untyped else text, COMMAND_LINE, key
-            )
+            value = parse_yaml(text, f"--{key}") if untyped else text
+            if value == {}:
+                warnings.warn(
+                    f"--{key} {{}} changes nothing, since mappings are merged key by key; null "
+                    "removes a value",
+                    stacklevel=1,
+                )
+            assignments += flatten(value, COMMAND_LINE, key)
     return assignments
 
 
@@ -149,6 +161,23 @@ def fold_groups(assignments: Sequence[Assignment]) -> dict[str, Any]:
     return holder.get("groups", {})
 
 
+def with_last_unit(assignments: Sequence[Assignment]) -> list[Assignment]:
+    """Drop a length in steps if a later file or flag gives it in the other unit."""
+    named = [str(a.value) for a in assignments if a.key == "schedule"]
+    if named and "." in named[-1] and not named[-1].startswith("orthores."):
+        return list(assignments)  # a user's schedule may need both
+    return [
+        earlier
+        for index, earlier in enumerate(assignments)
+        if not any(_changes_unit(later, earlier) for later in assignments[index + 1 :])
+    ]
+
+
+def _changes_unit(later: Assignment, earlier: Assignment) -> bool:
+    in_one_file = later.source == earlier.source != COMMAND_LINE
+    return _IN_STEPS.get(earlier.key) == later.key and not in_one_file
+
+
 def overruled_flags(assignments: Sequence[Assignment]) -> Iterator[str]:
     """A line for each flag that a file given after it undoes."""
     for index, flag in enumerate(assignments):
@@ -161,4 +190,5 @@ def overruled_flags(assignments: Sequence[Assignment]) -> Iterator[str]:
 
 def _replaces(later: Assignment, earlier: Assignment) -> bool:
     drops_options = later.sets_policy and earlier.key.startswith(f"{later.key}.")
-    return later.key == earlier.key or drops_options
+    other_unit = _changes_unit(later, earlier) or _changes_unit(earlier, later)
+    return later.key == earlier.key or drops_options or other_unit

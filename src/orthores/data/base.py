@@ -33,6 +33,7 @@ class DataSummary:
         example_batch: A small batch, as the task gets it.
         settings: What identifies the data besides its options, such as its `fingerprint`.
         is_complete: Whether this is the whole of a published set.
+        is_known_by_content: Without this, the run is told from others by its `data.root`.
     """
 
     facts: dict[str, Any]
@@ -40,6 +41,7 @@ class DataSummary:
     example_batch: Any
     settings: dict[str, Any] = field(default_factory=dict)
     is_complete: bool = False
+    is_known_by_content: bool = True
 
 
 @dataclass(frozen=True)
@@ -131,11 +133,13 @@ class DataModule(LightningDataModule):
         names = {"fit": ["train", "val"], "test": ["test"]}.get(stage, ["val"])
         splits = {name: self._dataset(name) for name in names}
         facts = to_plain(self.facts())
+        fingerprint, is_readable = sample_digest(facts, splits)
         return DataSummary(
             facts=facts,
             sizes={name: len(examples) for name, examples in splits.items()},
             example_batch=self.fixed_batch(2, names[-1]),
-            settings={"fingerprint": sample_digest(facts, splits)},
+            settings={"fingerprint": fingerprint},
+            is_known_by_content=is_readable,
         )
 
     def check_examples(self, out_dir: Path) -> DataCheck:

@@ -1,8 +1,8 @@
 """Batches from a map-style Dataset, with each example's random numbers seeded by its place."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -47,25 +47,34 @@ def spread_indices(size: int, count: int) -> np.ndarray:
     return np.arange(count) * size // max(count, 1)
 
 
-def sample_digest(facts: Mapping[str, Any], splits: Mapping[str, Any]) -> str:
-    """Tells data sets apart by their sizes and a sample of examples, since they may be huge."""
-    digest = hashlib.sha256(repr(sorted(facts.items())).encode())
+def sample_digest(facts: Mapping[str, Any], splits: Mapping[str, Any]) -> tuple[str, bool]:
+    """Tells data sets apart by their sizes and a sample of examples, since they may be huge.
+
+    Also returns whether the digest covers all of those examples' content.
+    """
+    digest, is_readable = hashlib.sha256(repr(sorted(facts.items())).encode()), True
     for name, examples in splits.items():
         digest.update(f"{name} {len(examples)}".encode())
         indices = spread_indices(len(examples), _SAMPLED_EXAMPLES)
-        digest.update(_content(ExampleBatches(examples, list, 0)[indices]))
-    return digest.hexdigest()[:16]
+        for part in _content(ExampleBatches(examples, list, 0)[indices]):
+            digest.update(part or b"")
+            is_readable &= part is not None
+    return digest.hexdigest()[:16], is_readable
 
 
-def _content(value: Any) -> bytes:
+def _content(value: Any) -> Iterator[bytes | None]:
+    """None for an object of an unknown kind, whose text may hold its address."""
     if isinstance(value, torch.Tensor):
         dense = value.detach().cpu().to_dense().flatten().contiguous()
-        return dense.view(torch.uint8).numpy().tobytes()
-    if isinstance(value, list | tuple | Mapping):
-        return b"".join(map(_content, value.values() if isinstance(value, Mapping) else value))
-    if isinstance(value, np.ndarray) and value.dtype == object:
-        return _content(value.tolist())
-    if hasattr(value, "tobytes"):  # NumPy's and Pillow's
-        return value.tobytes()
-    # The text of any other object may hold its address.
-    return repr(value if isinstance(value, str | bytes | int | float) else type(value)).encode()
+        yield dense.view(torch.uint8).numpy().tobytes()
+    elif isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _content(item)
+    elif is_dataclass(value):
+        yield from _content([getattr(value, field.name, None) for field in fields(value)])
+    elif isinstance(value, np.ndarray) and value.dtype == object:
+        yield from _content(value.tolist())
+    elif hasattr(value, "tobytes"):  # NumPy's and Pillow's
+        yield value.tobytes()
+    else:
+        yield repr(value).encode() if isinstance(value, str | bytes | int | float | None) else None

@@ -58,11 +58,14 @@ class PlainData(DataModule):
             if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
         }
         facts = to_plain(self.facts())
+        fingerprint, is_readable = sample_digest(facts, indexed)
         return DataSummary(
             facts=facts,
             sizes={name: len(dataset) for name, dataset in indexed.items()},
             example_batch=self.fixed_batch(2, names[-1]),
-            settings={"fingerprint": sample_digest(facts, indexed)},
+            settings={"fingerprint": fingerprint},
+            # A stream's first examples may differ in every launch.
+            is_known_by_content=is_readable and len(indexed) == len(datasets),
         )
 
     def fixed_batch(self, count: int, split: str = "val") -> Any:

@@ -85,7 +85,7 @@ def _listed_run(sweep: Path, entry: dict[str, Any]) -> StoredRun:
     run = read_run(sweep / entry["folder"], seed=entry["seed"], planned=entry["settings"])
     planned = entry["settings"]
     differing = differing_keys([run.settings, planned])
-    keys = [key for key in differing if key in planned or is_named_unless_default(key)]
+    keys = [key for key in differing if key in planned or is_named_unless_default(key, planned)]
     if keys and set(keys) <= set(BATCH_SHARING) and run.seed == entry["seed"]:
         run.problems.add(f"{run.folder} ran with another {', '.join(keys)} than is now planned.")
     elif keys or run.seed != entry["seed"]:

@@ -49,7 +49,9 @@ class Changes:
         old, new = (_acting(side.settings.get(_CALLBACKS)) for side in (self._before, self._now))
         if old == new:
             allowed.append(_CALLBACKS)
-        return self._now.differences_from(self._before, ignoring=allowed)
+        return self._now.differences_from(
+            self._before, self._experiment.config.defaults, ignoring=allowed
+        )
 
     def advice(self) -> list[str]:
         """How a refused command might go on after all."""

@@ -9,13 +9,19 @@ from typing import Any
 
 import torch
 from lightning.pytorch import seed_everything
-from lightning.pytorch.cli import instantiate_class
 
-from orthores.config.components import Option, construct, import_object, options_of
-from orthores.config.identity import Identity, digest, settings_of
+from orthores.config.components import (
+    Option,
+    construct,
+    import_object,
+    instantiate,
+    options_of,
+    typed_arguments,
+)
+from orthores.config.identity import Identity, digest, listed_callbacks, settings_of
 from orthores.config.layers import COMMAND_LINE
 from orthores.config.resolved import Config
-from orthores.config.source_edits import source_digests
+from orthores.config.source_edits import file_digests, source_digests
 from orthores.data.base import DataModule, DataSummary
 from orthores.data.factory import build_data
 from orthores.data.plain import PlainData
@@ -32,7 +38,7 @@ from orthores.runs.timing import batch_limits, check_run_options
 from orthores.storage.run_folder import RunFolder
 from orthores.training import optimization
 from orthores.training.factory import UNDER_MODEL, find_task_class
-from orthores.training.groups import groups_from_config
+from orthores.training.groups import groups_from_config, optimizer_class
 from orthores.training.schedules import RunLength, warn_of_cut_schedule
 from orthores.training.stream import StreamMonitor
 from orthores.training.task import Task
@@ -169,10 +175,11 @@ def _require_labels(batch: Any, data_name: str) -> None:
 def _optimizing(config: Config) -> dict[str, Any]:
     spec = config["optimizer"]
     arguments = spec.get("init_args", {}) | spec.get("dict_kwargs", {})
-    arguments = {k: tuple(v) if isinstance(v, list) else v for k, v in arguments.items()}
     optimizer: Any = import_object(spec["class_path"], "optimizer")
+    arguments = typed_arguments(optimizer, arguments)
+    arguments = {k: tuple(v) if isinstance(v, list) else v for k, v in arguments.items()}
     with config.explaining("schedule"):
-        schedule = instantiate_class((), config["schedule"])
+        schedule = instantiate(config["schedule"], "schedule")
     with config.explaining():
         groups = groups_from_config(config["groups"])
     return {
@@ -205,6 +212,8 @@ class Experiment:
         }
         if isinstance(self.data, PlainData):  # there it grows with the ranks and the passes
             found_at_start["plan.global_batch"] = self.plan.global_batch
+        if not self.summary.is_known_by_content and "root" in self.config["data"]:
+            found_at_start["data.root"] = self.stored_config["data"]["root"]
         return Identity.of(settings_of(self._own_options) | found_at_start, self.config.defaults)
 
     @property
@@ -245,11 +254,26 @@ class Experiment:
 
     @property
     def source_digests(self) -> dict[str, str]:
-        task = self.task
-        parts = [*task.modules(), *walk(task.policy), task.lr_schedule, self.data.for_trainer]
-        optimizer = getattr(task.make_optimizer, "func", None)
-        network = find_architecture(self.label["arch"]).constructor
-        return source_digests([*parts, optimizer, network])
+        task, callbacks = self.task, listed_callbacks(self.config.values)
+        groups = task.parameter_groups.values()
+        parts = [
+            find_architecture(self.label["arch"]).constructor,
+            *task.modules(),
+            *walk(task.policy),
+            self.data.for_trainer,
+            getattr(task.make_optimizer, "func", None),
+            *(optimizer_class(group.optimizer) for group in groups if group.optimizer),
+            task.lr_schedule,
+            *self.stream.statistics.values(),
+            *(import_object(entry["class_path"], "trainer.callbacks") for entry in callbacks),
+        ]
+        return source_digests(parts)
+
+    @property
+    def input_files(self) -> dict[str, str]:
+        """The files that the network's and the task's options name, such as a teacher."""
+        options = [*self.config["model"].values(), *self.config["task"]["init_args"].values()]
+        return file_digests(value for value in options if isinstance(value, str))
 
     @property
     def _own_options(self) -> dict[str, Any]:

@@ -35,10 +35,21 @@ def store_features(folder: RunFolder, experiment: Experiment, limit: int) -> Non
                 data.on_before_batch_transfer(batch, 0), device, 0
             )
             call_model(task.net, task.fixed_inputs(data.on_after_batch_transfer(batch, 0)))
+            if not rows:  # the network uses the head's weights without calling it
+                return
             if sum(map(len, rows)) >= limit:
                 break
     with atomic_file(folder.features) as file:
         np.save(file, torch.cat(rows)[:limit].numpy())
+
+
+def repeat_train_end(folder: RunFolder, experiment: Experiment) -> None:
+    """Lightning calls no hook if no step is left, though this may be the one that had failed."""
+    task = experiment.task
+    task.load_state_dict(read_checkpoint(folder.last)["state_dict"])
+    task.to(experiment.hardware.device).on_train_end()
+    for logger in task.loggers:
+        logger.finalize("success")
 
 
 def read_stream_norms(folder: RunFolder) -> Norms:

@@ -15,7 +15,7 @@ class RunRecord:
     def __init__(self, experiment: Experiment, folder: RunFolder, monitor: TrainingMonitor) -> None:
         self.experiment, self.folder, self._monitor = experiment, folder, monitor
         self.identity, self.config = experiment.identity, experiment.stored_config
-        self.own_code = experiment.source_digests
+        self.own_code, self.input_files = experiment.source_digests, experiment.input_files
         self.init_from: dict[str, Any] | None = None
         self.validations: list[dict[str, float]] = []
         self.changes: list[str] = []  # a sentence for each, such as another number of ranks
@@ -60,6 +60,7 @@ class RunRecord:
         self.saved_step = checkpoint["global_step"]
         self.validations, self._earlier_seconds = list(stored["validations"]), stored["seconds"]
         self.init_from, self.own_code = stored["init_from"], stored.get("own_code", {})
+        self.input_files = stored.get("input_files", {})
         self.changes = list(stored.get("changes", []))
         self._peak_memory = stored.get("peak_memory_bytes")
 
@@ -103,6 +104,7 @@ class RunRecord:
         return {
             "init_from": self.init_from,
             "own_code": self.own_code,
+            "input_files": self.input_files,
             "changes": self.changes,
             **asdict(self.identity),
         }

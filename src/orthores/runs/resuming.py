@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from orthores.compat import recount_batches, reopen_epoch
+from orthores.config.reading import read_yaml
 from orthores.errors import DamagedFile, InputError
 from orthores.runs.changes import Changes
 from orthores.runs.experiment import Experiment
@@ -28,6 +29,23 @@ def finished_result(folder: RunFolder, experiment: Experiment) -> dict[str, Any]
         except InputError as error:
             warnings.warn(f"the run is finished, but {error}", stacklevel=2)
     return result
+
+
+def warn_of_other_logging(folder: RunFolder, experiment: Experiment) -> None:
+    """What is logged does not name a run, so a finished one may lack what is asked for now."""
+    try:
+        stored, config = read_yaml(folder.config).get("stream"), experiment.config
+    except InputError:  # the result does not depend on that file
+        return
+    if not isinstance(stored, dict):
+        return
+    for name, wanted in config["stream"].items():
+        if wanted not in (stored.get(name), config.defaults.get(f"stream.{name}")):
+            warnings.warn(
+                f"stream.{name} has no effect, since the run has ended; to log that way, train "
+                "it again in another --run_dir",
+                stacklevel=2,
+            )
 
 
 def resume_point(

@@ -61,6 +61,7 @@ class Run:
         self._monitor = TrainingMonitor(unit=data.unit, units_per_example=data.units_per_example)
         self.record = RunRecord(experiment, folder, self._monitor)
         self._checkpoint_io = AtomicCheckpointIO()
+        self._trained = False  # in this launch
         self._notes: list[str] = []  # said after the opening line
         self.trainer = self._build_trainer()
 
@@ -71,6 +72,8 @@ class Run:
             self._say("This run has already ended.")
             self.result = result
             self._warn_of_changed_files(result)
+            if self.trainer.is_global_zero:
+                resuming.warn_of_other_logging(self.folder, self.experiment)
             return _EXIT_STATUS[result["status"]]
         if not self.folder.last.exists():
             if self.experiment.config["extend"]:
@@ -108,6 +111,8 @@ class Run:
         try:
             self.trainer.fit(task, datamodule=data.for_trainer, ckpt_path=checkpoint)
             self._checkpointer.writer.wait()  # the features come from last.ckpt
+            if not self._trained:
+                finishing.repeat_train_end(self.folder, self.experiment)
             self._end("done", self._early_stop(), transitions=self._finish())
         except InterruptedRun as stop:
             if not stop.signal_number:
@@ -208,6 +213,7 @@ class Run:
 
     def _on_train_start(self, trainer: Trainer, task: Any) -> None:
         """A checkpoint holds its next step's learning rate, which an extension changes."""
+        self._trained = True
         for config in trainer.lr_scheduler_configs:
             if (
                 isinstance(scheduler := config.scheduler, LambdaLR)
@@ -258,7 +264,8 @@ class Run:
         interval = options["val_check_interval"]
         if isinstance(interval, float):
             interval = max(1, int(interval * plan.steps_per_epoch))
-        counter = StepCounter(self._last_step, interval)
+        plain = isinstance(experiment.data, PlainData)
+        counter = StepCounter(self._last_step, interval, plan.steps_per_epoch if plain else None)
         self._checkpointer = Checkpointer(
             self.record,
             counter,
@@ -281,10 +288,7 @@ class Run:
         if objects.tensorboard:
             loggers.insert(0, BoardLogger(self.folder, experiment.task.scores))
 
-        plain, batches = (
-            isinstance(experiment.data, PlainData),
-            plan.steps_per_epoch * plan.accumulation,
-        )
+        batches = plan.steps_per_epoch * plan.accumulation
         few_batches = int(options["fast_dev_run"]) or options["overfit_batches"]
         own = {
             "callbacks": callbacks,

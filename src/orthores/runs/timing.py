@@ -71,11 +71,11 @@ class StepCounter(Callback):
     """Validates every `interval` steps if given, and ends the run with a validation.
 
     Lightning's own interval counts batches, and validates again after a resume. Its `max_steps`
-    skips the last validation.
+    skips the last validation. With `epoch_steps`, a loader that ends sooner is an error.
     """
 
-    def __init__(self, last_step: int, interval: int | None) -> None:
-        self.last_step, self.interval = last_step, interval
+    def __init__(self, last_step: int, interval: int | None, epoch_steps: int | None) -> None:
+        self.last_step, self.interval, self.epoch_steps = last_step, interval, epoch_steps
         self.stepped = self.validation_follows = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -90,3 +90,12 @@ class StepCounter(Callback):
             trainer.val_check_batch = 1 if self.validation_follows else sys.maxsize
         if self._step >= self.last_step:
             trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.epoch_steps is None or trainer.should_stop:
+            return
+        if (taken := self._step - trainer.current_epoch * self.epoch_steps) < self.epoch_steps:
+            raise InputError(
+                f"trainer.limit_train_batches: the training loader ended after {taken} of an "
+                f"epoch's {self.epoch_steps} steps, so the schedule would not reach its end"
+            )

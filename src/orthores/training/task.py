@@ -11,8 +11,9 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 
-from orthores.compat import align_logging_step
+from orthores.compat import BeforeBatchTransfer, align_logging_step
 from orthores.data.base import DataModule
 from orthores.data.samplers import EvalSampler
 from orthores.errors import InputError
@@ -36,7 +37,7 @@ __all__ = ["Task"]
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
-class Task(LightningModule):
+class Task(BeforeBatchTransfer, LightningModule):
     """Trains `net`. A subclass implements `loss`, and passes `**options` on to this constructor.
 
     Args:
@@ -87,6 +88,7 @@ class Task(LightningModule):
         self._totals = Totals()
         self._length: RunLength | None = None
         self._copies: list[nn.Module] | None = None
+        self._begun_epoch: int | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -135,6 +137,27 @@ class Task(LightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         return self.loss(batch)
 
+    def on_train_epoch_start(self) -> None:
+        self._begun_epoch = self.current_epoch
+        if self._datamodule:  # other loaders shuffle with these generators, and keep their order
+            seed_global_generators("epoch", self.seed, self.current_epoch, device=self.device)
+
+    def before_batch_transfer(self) -> None:
+        if not self.trainer.training:
+            return
+        if self._begun_epoch != self.current_epoch:
+            self._begin_epoch_again()
+        place = self.seed, self.global_step, self.trainer.fit_loop.batch_idx, self.global_rank
+        seed_global_generators("transfer", *place, device=self.device)
+
+    def _begin_epoch_again(self) -> None:
+        """Lightning skips the hook in a resumed epoch, but checkpoints lack plain attributes."""
+        self._begun_epoch = self.current_epoch
+        if type(self).on_train_epoch_start is not Task.on_train_epoch_start:
+            saved = copy.deepcopy(self.state_dict())
+            self.on_train_epoch_start()
+            self.load_state_dict(saved)  # what it does to weights and buffers was done already
+
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         step, length = self.global_step, self._length
         if length is None:
@@ -156,6 +179,11 @@ class Task(LightningModule):
             optimizer = self.trainer.optimizers[0]
             fresh = copy.deepcopy(self._fresh_optimizer_state)
             optimizer.load_state_dict(optimizer.state_dict() | {"state": fresh})
+        if not self.automatic_optimization:  # Lightning then leaves the schedule to the task
+            for config in self.trainer.lr_scheduler_configs:
+                scheduler = config.scheduler
+                while isinstance(scheduler, LambdaLR) and scheduler.last_epoch < step:
+                    scheduler.step()
 
     def _advance(self, **progress: Any) -> None:
         """The network and its copies, such as an average. A loaded teacher keeps its own time."""
