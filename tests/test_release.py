@@ -1,7 +1,9 @@
-"""What release 1 offered, as recorded from it in samples/release_1.json, still holds."""
+"""What each release offered, as recorded from it in samples/release_N.json, still holds."""
 
 import importlib
+import inspect
 import json
+import re
 from functools import partial
 
 import pytest
@@ -9,18 +11,38 @@ import torch
 import yaml
 from lightning import Trainer
 
+import orthores
 from orthores.cli import main
 from orthores.cli.parsing import parse_config
-from orthores.config.layers import flatten
+from orthores.config.layers import flatten, fold_policy, read_arguments
 from orthores.data import create_datamodule
-from orthores.policies import Linear
+from orthores.policies import Linear, Orthogonal
+from orthores.residual.spec import from_spec
 from orthores.runs.experiment import build_experiment
 from orthores.training import MultiStep, ViTClassifier
 from tests.commands import ROOT, fit, tables_of
 
-RELEASE = json.loads((ROOT / "tests/samples/release_1.json").read_text())
+RELEASES = {
+    path.stem: json.loads(path.read_text())
+    for path in sorted(ROOT.glob("tests/samples/release_*.json"))
+}
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def each_recorded(section):
+    cases = [
+        pytest.param(release, name, then, id=f"{number}-{name}")
+        for number, release in RELEASES.items()
+        for name, then in release.get(section, {}).items()
+    ]
+    return pytest.mark.parametrize(("release", "name", "then"), cases)
+
+
+def printed(capsys, *args):
+    with pytest.raises(SystemExit):
+        main(args)
+    return capsys.readouterr().out
 
 
 def folder_of(args, config):
@@ -30,38 +52,74 @@ def folder_of(args, config):
     ).folder.path.name
 
 
-@pytest.mark.parametrize("command", RELEASE["commands"])
-def test_a_command_prints_its_config_and_finds_its_run(command, tmp_path, capsys):
-    then, args = RELEASE["commands"][command], [*command.split(), "--trainer.accelerator=cpu"]
-    config = RELEASE["defaults"] | then["changed"]
+def parameters_of(offered):
+    if not (inspect.isclass(offered) or inspect.isfunction(offered)):
+        return []
+    function = offered.__init__ if inspect.isclass(offered) else offered
+    kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    parameters = inspect.signature(function).parameters.values()
+    return [p.name for p in parameters if p.kind in kinds and p.name != "self"]
+
+
+def flags_of(help_text):
+    return set(re.findall(r"^  (--[\w.-]+)", help_text, re.M))
+
+
+def rule_parameters(overlay):
+    policy = from_spec(fold_policy(read_arguments([f"--config={overlay}"]), "none"))
+    net = orthores.create_model("vit_nano", num_classes=2, image_size=8, policy=policy)
+    last = orthores.find_sites(net)[-1]
+    return {name: list(tensor.shape) for name, tensor in last.state_dict().items()}
+
+
+@each_recorded("commands")
+def test_a_command_prints_its_config_and_finds_its_run(release, name, then, tmp_path, capsys):
+    args = [*name.split(), "--trainer.accelerator=cpu"]
+    config = release["defaults"] | then["changed"]
     config = {key: value for key, value in config.items() if key not in then["dropped"]}
-    with pytest.raises(SystemExit):
-        main(["fit", *args, "--print_config"])
-    now = {a.key: a.value for a in flatten(yaml.safe_load(capsys.readouterr().out), "")}
+    now = yaml.safe_load(printed(capsys, "fit", *args, "--print_config"))
+    now = {a.key: a.value for a in flatten(now, "")}
     assert {key: now.get(key, "gone") for key in config} == config
     assert folder_of(args, config) == then["folder"]
 
-    if "policies/" not in command:  # as does the config that the release printed and stored
-        (tmp_path / "stored.yaml").write_text(yaml.safe_dump(config))
+    if "policies/" not in name:  # as does the config that the release printed and stored
+        (tmp_path / "stored.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
         assert folder_of([f"--config={tmp_path}/stored.yaml"], config) == then["folder"]
 
 
-@pytest.mark.parametrize("name", RELEASE["training"])
-def test_a_command_trains_to_the_same_numbers(name, tmp_path):
-    then = RELEASE["training"][name]
+@each_recorded("training")
+def test_a_command_trains_to_the_same_numbers(release, name, then, tmp_path):
     result = fit(tmp_path, *then["args"])
     losses = [loss for _, loss in tables_of(tmp_path)["train/loss"]]
     assert losses == pytest.approx(then["losses"], rel=1e-4)
     assert result["val_loss"] == pytest.approx(then["val_loss"], rel=1e-4)
-    assert result["val_acc5"] == then["val_acc5"]
+    assert result.get("val_acc5") == then.get("val_acc5")
     assert set(then["result_keys"]) <= result.keys()
 
 
-@pytest.mark.parametrize("name", RELEASE["public"])
-def test_public_names_stay(name):
+@each_recorded("public")
+def test_public_names_stay(release, name, then):
     module = importlib.import_module(name)
-    assert set(RELEASE["public"][name]) <= set(module.__all__)
+    assert set(then) <= set(module.__all__)
     assert all(hasattr(module, offered) for offered in module.__all__)
+
+
+@each_recorded("arguments")
+def test_public_arguments_stay(release, name, then):
+    module = importlib.import_module(name)
+    for offered, arguments in then.items():
+        now = parameters_of(getattr(module, offered))
+        assert [argument for argument in now if argument in arguments] == arguments, offered
+
+
+@each_recorded("flags")
+def test_flags_stay(release, name, then, capsys):
+    assert set(then) <= flags_of(printed(capsys, name, "--help"))
+
+
+@each_recorded("rule_parameters")
+def test_stored_weights_fit_their_rule(release, name, then):
+    assert rule_parameters(name) == then
 
 
 def test_a_subclass_may_score_its_own_logits_and_set_the_released_attributes():
@@ -80,3 +138,16 @@ def test_a_subclass_may_score_its_own_logits_and_set_the_released_attributes():
     assert module.last_scores["acc1"] == pytest.approx(100 * (labels == 3).double().mean().item())
     assert trainer.optimizers[0].param_groups[0]["lr"] == 0.25
     assert module.policy == Linear() and module.family == "vit"
+
+
+def test_a_shuffling_loader_under_your_own_trainer_gives_the_first_releases_weights():
+    torch.manual_seed(0)
+    sizes = {"num_classes": 10, "image_size": 8, "width": 12, "depth": 2, "drop_path": 0.1}
+    optimizer = partial(torch.optim.SGD, lr=0.1)
+    module = ViTClassifier("vit_nano", policy=Orthogonal(), optimizer=optimizer, **sizes)
+    data = torch.utils.data.TensorDataset(torch.randn(64, 3, 8, 8), torch.randint(10, (64,)))
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = Trainer(accelerator="cpu", max_epochs=3, **quiet)
+    trainer.fit(module, torch.utils.data.DataLoader(data, 16, shuffle=True))
+    expected = [-0.187792, 0.074229, 0.179720]
+    assert module.net.head.bias[:3].tolist() == pytest.approx(expected, abs=1e-4)

@@ -1,0 +1,71 @@
+"""Stored samples of the formats that language runs, tuning and `save_rule` write."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import orthores
+from orthores.cli import main
+from orthores.data.text.token_cache import TokenCache
+from orthores.huggingface import load_rule
+from orthores.policies import Fade, LayerScale, Linear
+from orthores.reports.discovery import read_comparison
+from orthores.reports.score_tables import score_table
+from tests.commands import ROOT, fit, tables_of
+
+SAMPLES = ROOT / "tests/samples"
+TEXT = SAMPLES / "text_v1"
+EXPECTED = json.loads((TEXT / "expected.json").read_text())
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*has been edited since")
+
+
+@pytest.mark.parametrize("stored", ["export", "run/checkpoints/last.ckpt"])
+def test_a_stored_language_model_gives_its_logits_and_knows_its_alphabet(stored, capsys):
+    logits = orthores.load(TEXT / stored)(torch.arange(8)[None])[0, -1]
+    assert logits.tolist() == pytest.approx(EXPECTED["logits"], abs=1e-5)
+    assert main(["generate", f"--ckpt_path={TEXT / stored}", "--prompt=naïve 日本"]) == 0
+    assert capsys.readouterr().out.startswith("naïve 日本")
+
+
+def test_a_stored_language_run_with_two_optimizers_continues(tmp_path):
+    folder = shutil.copytree(TEXT / "run", tmp_path / "run")
+    command = [f"--config={folder}/config.yaml", f"--data.root={TEXT}/text.txt"]
+    result = fit(folder, *command)
+    assert json.loads((folder / "launches.json").read_text())[-1]["from_step"] == 6
+    losses = [loss for _, loss in tables_of(folder)["train/loss"]]
+    assert losses == pytest.approx(EXPECTED["losses"], rel=1e-3)  # Muon computes in bfloat16
+    assert result["val_loss"] == pytest.approx(EXPECTED["val_loss"], rel=1e-3)
+    assert main(["fit", *command, f"--trainer.default_root_dir={tmp_path}"]) == 0
+    assert (tmp_path / EXPECTED["folder"]).is_dir()
+
+
+def test_stored_tokens_are_read_from_the_cache(tmp_path, monkeypatch):
+    # An entry's name depends on the text's place and time, so the samples are named by kind.
+    def entry(self, files, kind):
+        return self.folder / ("alphabet" if kind == "alphabet" else "tokenised")
+
+    monkeypatch.setattr(TokenCache, "_entry", entry)
+    cache = TokenCache(shutil.copytree(TEXT / "cache", tmp_path / "cache"), "text")
+    vocabulary = cache.characters_of([])
+    shard, _ = cache.tokenised([], vocabulary)
+    ids = np.fromfile(shard.path, shard.dtype).tolist()
+    assert vocabulary.decode(ids) == (TEXT / "text.txt").read_text("utf-8")
+
+
+def test_a_stored_rule_has_its_parameters_and_its_step():
+    sizes = {"vocab_size": 5, "context": 4, "width": 4, "depth": 1, "heads": 1}
+    net = orthores.create_model("gpt_nano", policy=Linear(), **sizes)
+    sites = orthores.find_sites(load_rule(net, SAMPLES / "rule_v1"))
+    assert sites[0].policy == LayerScale(inner=Fade(steps=12))
+    assert torch.cat([site.update.gain for site in sites]).tolist() == list(range(8))
+    assert sites[0].update.inner.gate == 3 / 12
+
+
+def test_a_stored_tuned_sweep_keeps_its_choice():
+    (row,) = score_table(read_comparison(SAMPLES / "tuned_sweep_v1")).rows
+    assert (row["Arm"], row["Tuned"], row["n"]) == ("linear", "optimizer.lr=0.01", 1)
+    assert row["Score"].parts["mean"] == pytest.approx(100 * (7 + 6) / 120)  # two validations
