@@ -109,12 +109,12 @@ def choices(device: torch.device) -> Iterator[Row]:
     base, other = step(eager, device, 32), step(contiguous, device, 32)
     yield (
         "resnetv2_34 step, channels-last: time over NCHW",
-        compare(base, other, device=device, rounds=4),
+        compare(base, other, device=device, rounds=24),
     )
     other = step(compiled, device, 32, compiled=True)
     yield (
         "resnetv2_34 step, compiled: time over eager",
-        compare(other, base, device=device, rounds=4),
+        compare(other, base, device=device, rounds=24),
     )
     fused, stock = (torch.optim.AdamW(eager.parameters(), fused=f).step for f in (True, None))
     yield (
