@@ -334,7 +334,11 @@ def _check_compile(sites: _Sites, backend: str) -> None:
         return torch._dynamo.lookup_backend(backend)(graph, inputs)
 
     def run(x: Tensor, f: Tensor) -> Tensor:
-        return torch.stack(sites(x, f))
+        if sites.chained:
+            return torch.stack(sites(x, f))
+        # Other tensors at each site, as in a network: torch 2.11 merges draws like the same one.
+        scaled = ((site, 1 + place / 16) for place, site in enumerate(sites.sites))
+        return torch.stack([site(scale * x, scale * f) for site, scale in scaled])
 
     run.__code__ = run.__code__.replace()  # dynamo caches, and limits, graphs per code object
     compiled = torch.compile(run, fullgraph=True, dynamic=False, backend=counting)
