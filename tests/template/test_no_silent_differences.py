@@ -242,7 +242,7 @@ def test_a_finished_run_names_a_changed_input_and_an_option_that_comes_too_late(
 def test_a_file_imported_inside_a_method_is_watched(tmp_path, monkeypatch):
     (tmp_path / "sched.py").write_text("def rate():\n    from late import helper\n")
     (tmp_path / "late").mkdir()
-    (tmp_path / "late/helper.py").write_text("FACTOR = 1")
+    (tmp_path / "late/helper.py").write_text("def unused():\n    from ... import beyond\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "sched", raising=False)  # also the name of a standard module
     record = {"own_code": source_digests([__import__("sched").rate])}

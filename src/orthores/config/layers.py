@@ -169,7 +169,8 @@ def with_last_unit(assignments: Sequence[Assignment]) -> list[Assignment]:
     return [
         earlier
         for index, earlier in enumerate(assignments)
-        if not any(_changes_unit(later, earlier) for later in assignments[index + 1 :])
+        if earlier.key not in _IN_STEPS
+        or not any(_changes_unit(later, earlier) for later in assignments[index + 1 :])
     ]
 
 

@@ -52,11 +52,11 @@ def _imports_of(name: str) -> Iterator[str]:
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and (package or not node.level):
-                source = importlib.util.resolve_name(
-                    "." * node.level + (node.module or ""), package
-                )
-                yield from (source, *(f"{source}.{alias.name}" for alias in node.names))
+            elif isinstance(node, ast.ImportFrom):
+                relative = "." * node.level + (node.module or "")
+                with suppress(ImportError):  # the file may try it, and fall back on another
+                    source = importlib.util.resolve_name(relative, package)
+                    yield from (source, *(f"{source}.{alias.name}" for alias in node.names))
 
 
 def _is_editable(name: str) -> bool:
