@@ -38,7 +38,7 @@ _TYPES: dict[str, type | UnionType] = {
 
 @dataclass(frozen=True, kw_only=True)
 class StoredModel:
-    """What every kind of file is read into. docs/export.md describes the fields."""
+    """What every kind of file is read into. docs/stored_formats.md has the fields."""
 
     weights: dict[str, Tensor]
     architecture: dict[str, Any] | None
