@@ -1,5 +1,7 @@
 """`inspect` against the same edits made by hand, and from each kind of source."""
 
+import logging
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -278,3 +280,11 @@ def test_bad_input_is_named(args, message, tmp_path, capsys):
         orthores.save(vit(Linear()), tmp_path / "export")
         args = [tmp_path / "export", *args[1:]]
     assert message in refusal(capsys, "inspect", *args, f"--out={tmp_path}/out")
+
+
+def test_from_python_it_prints_none_of_lightnings_banners(tmp_path, caplog, monkeypatch):
+    log = logging.getLogger("lightning.pytorch")
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    with caplog.at_level(logging.INFO, log.name):
+        inspected(vit(Linear()), tmp_path)
+        assert not caplog.records and log.level == logging.INFO

@@ -36,6 +36,11 @@ _COMMANDS = {
     "table": ("report.table", "Write one table of chosen columns, for a paper."),
     "export": ("export.main", "Write a checkpoint as safetensors, and optionally ONNX."),
 }
+_LOG_LEVELS = {
+    "lightning.pytorch": logging.WARNING,
+    "lightning.fabric": logging.WARNING,
+    "lightning.pytorch.profilers": logging.INFO,  # their reports
+}
 # Advice from Lightning that does not hold for these loaders, loggers and launchers.
 _MISPLACED_ADVICE = (
     ".*does not have many workers",
@@ -83,7 +88,7 @@ def _run(command: str, *args: str) -> int:
         raise InputError(f"unknown command {command!r}; choose from {', '.join(_COMMANDS)}")
     module, function = _COMMANDS[command][0].split(".")
     run = getattr(_import_quickly(f"orthores.cli.{module}"), function)
-    with _plain_messages():
+    with plain_messages():
         return run(list(args))
 
 
@@ -120,11 +125,12 @@ def _usage() -> str:
 
 
 @contextmanager
-def _plain_messages() -> Iterator[None]:
-    for name in "lightning.pytorch", "lightning.fabric":
-        logging.getLogger(name).setLevel(logging.WARNING)
-    logging.getLogger("lightning.pytorch.profilers").setLevel(logging.INFO)  # their reports
-    original = warnings.formatwarning
+def plain_messages() -> Iterator[None]:
+    """Without Lightning's banners and misplaced advice, and with warnings as plain lines."""
+    levels = {logging.getLogger(name): level for name, level in _LOG_LEVELS.items()}
+    former_levels, former_format = {log: log.level for log in levels}, warnings.formatwarning
+    for log, level in levels.items():
+        log.setLevel(level)
     warnings.formatwarning = lambda message, *args, **kwargs: f"warning: {message}\n"
     try:
         with warnings.catch_warnings():
@@ -132,4 +138,6 @@ def _plain_messages() -> Iterator[None]:
                 warnings.filterwarnings("ignore", pattern)
             yield
     finally:
-        warnings.formatwarning = original
+        warnings.formatwarning = former_format
+        for log, level in former_levels.items():
+            log.setLevel(level)

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from orthores.analysis.figure import depth_figure
 from orthores.analysis.inspection import REMOVALS, Inspection, Values
+from orthores.cli import plain_messages
 from orthores.cli.arguments import Arguments
 from orthores.cli.evaluate import loading_weights, open_checkpoint
 from orthores.cli.parsing import parse_config
@@ -125,9 +126,10 @@ def inspect(
         statistics: Stream statistics beside the shipped ones and those that the run logged.
     """
     flags = [assignment.flag for assignment in flatten(options or {}, COMMAND_LINE)]
-    return _inspect(
-        os.fspath(source), flags, Path(out) if out else None, max_examples, score, statistics
-    )
+    with plain_messages():
+        return _inspect(
+            os.fspath(source), flags, Path(out) if out else None, max_examples, score, statistics
+        )
 
 
 def _inspect(
