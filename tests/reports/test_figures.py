@@ -184,6 +184,16 @@ def test_a_vector_parameter_is_drawn_with_its_spread_at_sites_of_any_name(tmp_pa
     assert [line.get_ydata()[-1] for line in axes.lines] == pytest.approx([0, -0.1, 0.08])
 
 
+def test_a_kind_of_site_without_the_parameter_gets_no_panel(tmp_path):
+    run = write_run(tmp_path / "run", sites=vit_sites(1))
+    add_to_stream(run, {("blocks.0.mlp", "policy_gate"): 1})
+    _, group, streams = draw(tmp_path)
+    figure = learned_figure("learned", group, streams).figure
+    axes, _colour_bar = figure.axes
+    assert axes.get_title().endswith("MLP sites")
+    figure.savefig(tmp_path / "learned.png")  # the layout copes with the gap
+
+
 def test_a_users_own_averaging_callback_is_named_in_the_caption(tmp_path):
     settings = {"trainer.callbacks": [{"class_path": "mine.Polyak"}]}
     with (write_run(tmp_path / "run", sites=["a"], settings=settings) / "metrics.csv").open(

@@ -69,6 +69,11 @@ class Plot:
     caption: str
     figure: Figure
 
+    def __post_init__(self) -> None:
+        for axes in self.figure.axes:
+            if not axes.has_data():  # a cell of a grid, such as a kind of site that an arm lacks
+                axes.remove()
+
 
 @dataclass(frozen=True)
 class Look:
