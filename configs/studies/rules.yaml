@@ -1,6 +1,6 @@
 # python train.py sweep configs/studies/rules.yaml --out runs/rules --data.root DIR
 # rules_cpu.yaml at full size: GPT-2 124M on 10B tokens, for as long as llm.c trains it. DIR holds
-# GPT-2's tokens. It is meant for a cluster. 24 tuning runs, then 18 runs.
+# GPT-2's tokens. It is meant for a cluster. 48 tuning runs, then 18 runs.
 title: Residual rules in GPT-2 124M
 base: ../recipes/gpt2_124m.yaml
 settings:
@@ -14,8 +14,14 @@ arms:
   linear: {model.policy: Linear}
   orthogonal: {model.policy: Orthogonal}
   gram_schmidt: {model.policy: GramSchmidt}
-  mhc: {model.policy: HyperConnections, model.policy.mixing: sinkhorn}
+  mhc:
+    base: ../policies/mhc.yaml
+    tune: {policy_lr_scale: [0.01, 0.1, 1]}
   mhc_orthogonal:
-    {model.policy: HyperConnections, model.policy.mixing: sinkhorn, model.policy.inner: Orthogonal}
-  attention_residuals: {model.policy: AttentionResiduals}
+    base: ../policies/mhc.yaml
+    model.policy.inner: Orthogonal
+    tune: {policy_lr_scale: [0.01, 0.1, 1]}
+  attention_residuals:
+    model.policy: AttentionResiduals
+    tune: {policy_lr_scale: [0.01, 0.1, 1]}
 seeds: [0, 1, 2]
