@@ -56,7 +56,7 @@ def test_a_model_and_a_loss_of_your_own(tmp_path, capsys):
     model, loss, *_ = blocks("extending.md", "python")
     (tmp_path / "my_model.py").write_text(model)
     (tmp_path / "my_loss.py").write_text(loss)
-    _, (describe, with_model), (with_loss,), _ = map(commands, blocks("extending.md", "sh"))
+    (describe, with_model), (with_loss,), _ = map(commands, blocks("extending.md", "sh"))
     assert main(describe) == 0 and "blocks.3.mlp" in capsys.readouterr().out
     assert main([*with_model, "--trainer.max_epochs=2", "--run_dir=model"]) == 0
     assert result_of(tmp_path / "model")["val_acc1"] > 25
