@@ -1,6 +1,6 @@
 # python train.py sweep configs/studies/ladder.yaml --out runs/ladder --data.root DIR
 # ladder_cpu.yaml at full size, for a cluster. DIR holds 10B of GPT-2's tokens, so none repeats.
-# 36 tuning runs, then 36 runs.
+# 60 tuning runs, then 36 runs.
 title: A ladder from 30M to 459M parameters
 base: ../recipes/gpt2_124m.yaml
 settings:
@@ -18,5 +18,7 @@ tune_up_to: 181M
 arms:
   linear: {model.policy: Linear}
   orthogonal: {model.policy: Orthogonal}
-  gram_schmidt: {model.policy: GramSchmidt}
+  mhc:
+    base: ../policies/mhc.yaml
+    tune: {policy_lr_scale: [0.01, 0.1, 1]}
 seeds: [0, 1, 2]

@@ -1,6 +1,7 @@
 # python train.py sweep configs/studies/ladder_cpu.yaml --out runs/ladder_cpu --jobs 2 --data.root DIR
 # Four sizes over a hundredfold range of compute, on text that never repeats. The rival is the best
-# of the other rules in rules_cpu.yaml. 36 tuning runs, then 36 runs.
+# rule of rules_cpu.yaml that removes no parallel part, at its own rate from there.
+# 27 tuning runs, then 36 runs.
 title: A ladder on the novels
 base: ../novels.yaml
 settings:
@@ -18,4 +19,5 @@ tune_up_to: 127k
 arms:
   linear: {model.policy: Linear}
   orthogonal: {model.policy: Orthogonal}
+  mhc: {base: ../policies/mhc.yaml, policy_lr_scale: 0.1}
 seeds: [0, 1, 2]
