@@ -135,9 +135,9 @@ def test_published_differences_follow_from_the_committed_runs(study, comparisons
 
 
 def test_the_ladder_and_the_budget(tmp_path, capsys):
-    (budget,), _ = map(commands, blocks("scaling.md", "sh"))
+    (budget,), (sweep,), _ = map(commands, blocks("scaling.md", "sh"))
     assert main(["describe", *budget[1:]]) == 0
-    assert "A budget of 0.5 tokens for each" in capsys.readouterr().out
+    assert "A budget of 0.25 tokens for each" in capsys.readouterr().out
     (tmp_path / "ladder.yaml").write_text(blocks("scaling.md", "yaml")[0])
-    assert main(["sweep", "ladder.yaml", "--dry_run"]) == 0
+    assert main([*sweep, "--dry_run"]) == 0
     assert "0 of 30 runs" in capsys.readouterr().out

@@ -95,6 +95,14 @@ def test_the_report_and_the_papers_table_and_figures(ladder, capsys, monkeypatch
     assert (axes.get_xlabel(), axes.lines[0].get_xydata()[-1].tolist()) == ("Tokens", [64_000, 1])
 
 
+@pytest.mark.parametrize("seeds", [["0"], ["0", "1"]])
+def test_a_tables_caption_promises_a_spread_only_if_there_is_one(ladder, capsys, seeds):
+    ladder.study.write_text(STUDY.replace("seeds: [0, 1]", f"seeds: [{', '.join(seeds)}]"))
+    ladder.sweep("--only=s/*")
+    caption = output(capsys, "table", ladder.out).partition("| Arm")[0]
+    assert ("±" in caption, "interval" in caption) == (len(seeds) > 1,) * 2
+
+
 def test_two_rungs_are_too_few_to_tell(ladder, monkeypatch):
     monkeypatch.setattr("orthores.reports.report._group_contents", lambda *_: ())
     ladder.sweep("--only=[sm]/*")

@@ -86,14 +86,17 @@ def write_table(
 
 def _caption(shown: list[tuple[Group, Arm]], score: Score, columns: Sequence[str]) -> str:
     counts = " or ".join(map(str, sorted({len(arm.done) for _, arm in shown})))
-    caption = (
-        f"Validation {score.label} ({BETTER[score.mode]} is better), as mean ± standard deviation "
-        f"over {counts} seeds."
-    )
+    caption = f"Validation {score.label} ({BETTER[score.mode]} is better), "
+    if counts == "1":
+        caption += "from one seed."
+    else:
+        caption += f"as mean ± standard deviation over {counts} seeds."
     if "difference" in columns:
-        corrected = any(group.comparisons > 1 for group, _ in shown)
-        caption += " Δ is paired by seed with the baseline, with its 95% interval"
-        caption += " (Bonferroni)." if corrected else "."
+        caption += " Δ is paired by seed with the baseline"
+        if counts != "1":
+            corrected = any(group.comparisons > 1 for group, _ in shown)
+            caption += ", with its 95% interval" + (" (Bonferroni)" if corrected else "")
+        caption += "."
     if partial := [group.label(arm) for group, arm in shown if len(arm.done) < len(arm.runs)]:
         caption += f" Some seeds of {', '.join(partial)} did not finish."
     return caption
