@@ -1,5 +1,5 @@
 # python train.py fit --config configs/novels.yaml --data.root DIR
-# A small GPT on the bytes of a text that is too long to repeat. In docs/results.md, DIR holds the 99
+# A small GPT on the bytes of a text that is too long to repeat. Our studies are sized for the 99
 # novels of ELTeC-eng, 63.6 MB. About two minutes on one CPU core.
 base: recipes/base/gpt.yaml
 model: {arch: gpt_nano, width: 64, depth: 4, heads: 2}
