@@ -1,7 +1,8 @@
 # python train.py sweep configs/studies/ladder_cpu.yaml --out runs/ladder_cpu --jobs 2 --data.root DIR
 # Four sizes over a hundredfold range of compute, on text that never repeats. The rival is the best
 # rule of rules_cpu.yaml that removes no parallel part, at its own rate from there.
-# 54 tuning runs, then 36 runs.
+# Every rung is tuned, because the small ones are too noisy to extrapolate from.
+# 63 tuning runs, then 36 runs.
 title: A ladder on the novels
 base: ../novels.yaml
 settings:
@@ -13,9 +14,12 @@ ladder:  # a fifth of each run is warm-up, because a short one makes the seeds s
   22k: {model.width: 24, model.depth: 2, schedule.warmup_steps: 85}
   47k: {model.width: 32, model.depth: 3, schedule.warmup_steps: 185}
   127k: {model.width: 48, model.depth: 4, schedule.warmup_steps: 500}
-  267k: {model.width: 64, model.depth: 5, schedule.warmup_steps: 1040}
+  267k:
+    model.width: 64
+    model.depth: 5
+    schedule.warmup_steps: 1040
+    tune: {optimizer.lr: [5e-3, 1e-2, 2e-2]}
 tune: {optimizer.lr: [2.5e-3, 5e-3, 1e-2, 2e-2, 4e-2, 8e-2]}
-tune_up_to: 127k
 arms:
   linear: {model.policy: Linear}
   orthogonal: {model.policy: Orthogonal}

@@ -2,6 +2,7 @@
 
 import csv
 import math
+from collections import Counter
 
 import pytest
 
@@ -61,6 +62,17 @@ def test_higher_rungs_take_each_arms_own_law(ladder):
     assert ladder.sweep() == 0 and not ladder.rounds
 
 
+def test_a_rung_may_try_a_shorter_list_and_an_arms_own_list_still_holds(ladder):
+    study = STUDY.replace("width: 4}", "width: 4, tune: {optimizer.lr: [0.002, 0.004, 0.008]}}")
+    own = "depth: 2, tune: {optimizer.lr: [0.001, 0.003]}}"
+    ladder.study.write_text(study.replace("depth: 2}", own))
+    assert ladder.sweep() == 0
+    trials, seeds = ladder.rounds
+    tried = Counter(name.partition("/tuning/")[0] for name in trials)
+    assert tried == {"s/a": 5, "m/a": 3, "s/b": 2, "m/b": 2}
+    assert {"m/a/lr=0.004/seed_0", "xl/a/lr=0.001/seed_0"} <= set(seeds)
+
+
 def test_a_higher_rung_brings_those_that_it_follows_and_waits_for_them(ladder):
     ladder.finish = lambda run: None if run.name.startswith("m/a/tuning/lr=0.004") else finish(run)
     assert ladder.sweep("--only=xl/a") == 1
@@ -115,7 +127,11 @@ def test_two_rungs_are_too_few_to_tell(ladder, monkeypatch):
         ("tune_up_to: m", "tune_up_to: xs", "'xs' is not a rung; choose from s, m, l, xl"),
         ("seeds:", "exclude: ['[sm]/b']\nseeds:", "leaves l/b no tuned rung"),
         ("ladder: {", "grid: {rung: {a: {}}}\nladder: {", "no grid axis named rung"),
+        ("width: 4}", "width: 4, tune: {model.heads: [1, 2]}}", "only replace a list"),
+        ("width: 16}", "width: 16, tune: {optimizer.lr: [1, 2]}}", "above tune_up_to"),
+        ("width: 4}", f"width: 4, tune: {{optimizer.lr: {[*range(1, 5001)]}}}}}", "than the limit"),
     ],
+    ids=lambda text: text[:40],
 )
 def test_a_bad_ladder_is_refused(ladder, capsys, old, new, cause):
     ladder.study.write_text(STUDY.replace(old, new))

@@ -276,7 +276,7 @@ def test_an_arms_own_options_are_tuned_together_with_the_studys(bench):
     [
         ("width: 2,", "width: 2, optimizer.lr: 1,", [], "would overrule the optimizer.lr of b"),
         ("[0.01, 0.1, 1]", "0.1", [], "arms.b.tune.optimizer.lr: expected"),
-        ("arms:", "grid:\n size:", [], "tune belongs at the top level, or in one of arms"),
+        ("arms:", "grid:\n size:", [], "tune belongs to the study, an arm or a rung"),
         ("", "", ["--optimizer.lr=1"], "would overrule the tuned optimizer.lr"),
     ],
 )

@@ -22,7 +22,7 @@ class Choice:
     files: tuple[Path, ...]
     settings: dict[str, Any]
     listed: bool = False  # from a list of values, so the name states the setting
-    tune: dict[str, list["Choice"]] = field(default_factory=dict)  # an arm's own, by option
+    tune: dict[str, list["Choice"]] = field(default_factory=dict)  # an arm's or a rung's own
 
 
 @dataclass(frozen=True)

@@ -39,8 +39,8 @@ class Study:
     untuned_rungs: tuple[str, ...] = ()  # those above `tune_up_to`
 
     def tuned_options(self, cell: Cell) -> dict[str, list[Choice]]:
-        """An arm's own list for an option takes the place of the study's."""
-        return self.tune | cell.arm.tune
+        """A rung's list for an option takes the place of the study's, and an arm's of both."""
+        return self.tune | (cell.choices[RUNG].tune if cell.rung else {}) | cell.arm.tune
 
     def trials(self, cell: Cell) -> list[Cell]:
         """The cell at each combination of the tuned values; none if it is not tuned."""
@@ -92,8 +92,13 @@ def read_study(name: str | Path) -> Study:
         if key in content and not tune and not any(arm.tune for arm in arms):
             raise InputError(f"{path}: {key} has no effect without tune")
     (tune_seed,) = parse_seeds([content.get("tune_seed", _TUNE_SEED)], f"{path}: tune_seed")
-    trials = sum(math.prod(map(len, own.values())) for a in arms if (own := tune | a.tune))
-    count = math.prod(map(len, axes.values())) // len(arms) * (len(arms) * len(seeds) + trials)
+    untuned_rungs = _untuned_rungs(content, path)
+    rungs = axes[RUNG] if "ladder" in content else []
+    for rung in rungs:
+        _check_rung_lists(rung, tune, untuned_rungs, path)
+    lists = [tune | r.tune | a.tune for r in rungs for a in arms] or [tune | a.tune for a in arms]
+    runs = sum(len(seeds) + (math.prod(map(len, own.values())) if own else 0) for own in lists)
+    count = math.prod(map(len, axes.values())) // len(lists) * runs
     if count > MAX_RUNS:
         raise InputError(f"{path}: {count:,} runs is more than the limit of {MAX_RUNS:,}")
 
@@ -115,7 +120,7 @@ def read_study(name: str | Path) -> Study:
         tune=tune,
         tune_seed=tune_seed,
         evaluations=_evaluations(content, path),
-        untuned_rungs=_untuned_rungs(content, path),
+        untuned_rungs=untuned_rungs,
     )
 
 
@@ -127,6 +132,18 @@ def _untuned_rungs(content: dict[str, Any], path: Path) -> tuple[str, ...]:
         choices = f"choose from {', '.join(rungs)}" if rungs else "this study has no ladder"
         raise InputError(f"{path}: tune_up_to: {last!r} is not a rung; {choices}")
     return tuple(rungs[rungs.index(last) + 1 :])
+
+
+def _check_rung_lists(
+    rung: Choice, tune: dict[str, list[Choice]], untuned_rungs: tuple[str, ...], path: Path
+) -> None:
+    """Rungs that tuned different options would not lie on one law."""
+    for option in rung.tune:
+        where = f"{path}: ladder.{rung.name}.tune.{option}"
+        if option not in tune:
+            raise InputError(f"{where}: a rung can only replace a list of the study's tune")
+        if rung.name in untuned_rungs:
+            raise InputError(f"{where}: this rung is above tune_up_to, so it is not tuned")
 
 
 def _evaluations(content: dict[str, Any], path: Path) -> list[tuple[str, ...]]:
@@ -221,8 +238,8 @@ def _axis(axis: str, values: Any, path: Path, where: str) -> list[Choice]:
 def _choice(name: str, body: Any, path: Path, where: str) -> Choice:
     body = dict(_mapping(body, f"{path}: {where}"))
     files = _files(body.pop("base", []), path, f"{where}.base")
-    if "tune" in body and not where.startswith("arms."):
-        raise InputError(f"{path}: {where}.tune: tune belongs at the top level, or in one of arms")
+    if "tune" in body and not where.startswith(("arms.", "ladder.")):
+        raise InputError(f"{path}: {where}.tune: tune belongs to the study, an arm or a rung")
     tune = _tuned_options(body.pop("tune", {}), path, f"{where}.tune")
     settings: dict[str, Any] = {}
     for key, value in ((entry.key, entry.value) for entry in flatten(body, str(path))):
