@@ -2,7 +2,7 @@
 # Four sizes over a hundredfold range of compute, on text that never repeats. The rival is the best
 # rule of rules_cpu.yaml that removes no parallel part, at its own rate from there.
 # Every rung is tuned, because the small ones are too noisy to extrapolate from.
-# 63 tuning runs, then 36 runs.
+# 66 tuning runs, then 36 runs.
 title: A ladder on the novels
 base: ../novels.yaml
 settings:
@@ -18,7 +18,7 @@ ladder:  # a fifth of each run is warm-up, because a short one makes the seeds s
     model.width: 64
     model.depth: 5
     schedule.warmup_steps: 1040
-    tune: {optimizer.lr: [5e-3, 1e-2, 2e-2]}
+    tune: {optimizer.lr: [2.5e-3, 5e-3, 1e-2, 2e-2]}
 tune: {optimizer.lr: [2.5e-3, 5e-3, 1e-2, 2e-2, 4e-2, 8e-2]}
 arms:
   linear: {model.policy: Linear}
