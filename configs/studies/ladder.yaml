@@ -1,6 +1,6 @@
 # python train.py sweep configs/studies/ladder.yaml --out runs/ladder --data.root DIR
 # ladder_cpu.yaml at full size, for a cluster. DIR holds 10B of GPT-2's tokens, so none repeats.
-# 60 tuning runs, then 36 runs.
+# The top rung's rates are extrapolated. 60 tuning runs, then 36 runs.
 title: A ladder from 30M to 459M parameters
 base: ../recipes/gpt2_124m.yaml
 settings:
