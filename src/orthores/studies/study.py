@@ -4,6 +4,7 @@ import difflib
 import itertools
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -39,8 +40,7 @@ class Study:
     untuned_rungs: tuple[str, ...] = ()  # those above `tune_up_to`
 
     def tuned_options(self, cell: Cell) -> dict[str, list[Choice]]:
-        """A rung's list for an option takes the place of the study's, and an arm's of both."""
-        return self.tune | (cell.choices[RUNG].tune if cell.rung else {}) | cell.arm.tune
+        return _tuned_under(self.tune, cell.choices.values())
 
     def trials(self, cell: Cell) -> list[Cell]:
         """The cell at each combination of the tuned values; none if it is not tuned."""
@@ -60,6 +60,13 @@ class Study:
         if not (lower := [other for other in alike if other.rung not in self.untuned_rungs]):
             raise InputError(f"{self.path}: exclude leaves {cell.name} no tuned rung to follow")
         return lower
+
+
+def _tuned_under(
+    tune: dict[str, list[Choice]], choices: Iterable[Choice]
+) -> dict[str, list[Choice]]:
+    """A rung's list for an option takes the place of the study's, and an arm's of both."""
+    return tune | {option: values for choice in choices for option, values in choice.tune.items()}
 
 
 def at_values(cell: Cell, tuned: tuple[Choice, ...]) -> Cell:
@@ -96,7 +103,8 @@ def read_study(name: str | Path) -> Study:
     rungs = axes[RUNG] if "ladder" in content else []
     for rung in rungs:
         _check_rung_lists(rung, tune, untuned_rungs, path)
-    lists = [tune | r.tune | a.tune for r in rungs for a in arms] or [tune | a.tune for a in arms]
+    tunable_axes = [rungs, arms] if rungs else [arms]
+    lists = [_tuned_under(tune, choices) for choices in itertools.product(*tunable_axes)]
     runs = sum(len(seeds) + (math.prod(map(len, own.values())) if own else 0) for own in lists)
     count = math.prod(map(len, axes.values())) // len(lists) * runs
     if count > MAX_RUNS:
@@ -106,7 +114,7 @@ def read_study(name: str | Path) -> Study:
     points = _without_excluded(points, content.get("exclude", []), path)
     for point in points:
         refuse_false_names(shared, point, path)
-        refuse_tuned_names(point, tune | [*point.values()][-1].tune, path)
+        refuse_tuned_names(point, _tuned_under(tune, point.values()), path)
     return Study(
         path=path,
         title=str(content.get("title", path.stem)),
