@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from orthores.errors import InputError
 from orthores.exchange.rule_file import RULE_FILE, load_rule, save_rule
-from orthores.residual.probe import measure_stream
+from orthores.residual.probe import StreamRecorder
 from orthores.residual.site import advance, find_sites
 from orthores.residual.spec import reloadable_spec
 from orthores.residual.statistics import Statistic, by_name
@@ -64,6 +65,7 @@ class RuleCallback(TrainerCallback):
         self.trainer: Any = trainer
         self.inputs, self.num_examples, self.resume_from = inputs, num_examples, resume_from
         self.statistics = list(by_name(statistics).values())
+        self._caveat = ""
         reloadable_spec(find_sites(self.model)[0].policy)  # now, and not at the first checkpoint
         # No event tells of a call of save_model, and `on_save` comes after the upload to a hub.
         self.trainer.save_model = functools.partial(self._save_model, trainer.save_model)
@@ -109,13 +111,15 @@ class RuleCallback(TrainerCallback):
         if "loss" not in kwargs["logs"] or self.inputs is None or not self.num_examples:
             return
         inputs = map_tensors(lambda tensor: tensor.to(args.device), self.inputs)
+        recorder = StreamRecorder(self.statistics, apart=True)
         values = {
             f"{statistic}/{site}": value
-            for site, found in measure_stream(
-                self.model, inputs, statistics=self.statistics
-            ).items()
+            for site, found in recorder.measure(self.model, inputs).items()
             for statistic, value in found.items()
         }
+        if not self._caveat and (caveat := recorder.caveat()):  # once is enough
+            self._caveat = caveat
+            warnings.warn(f"at step {state.global_step}, {caveat}", stacklevel=1)
         for site in find_sites(self.model):
             for name, parameter in site.update.named_parameters():
                 values[f"policy_{name}/{site.info.name}"] = parameter.detach().mean().item()

@@ -93,6 +93,20 @@ def test_the_callback_advances_the_rule_and_logs_the_stream(tmp_path):
         trainer_for(model, tmp_path / "other").train(str(tmp_path / "checkpoint-2"))
 
 
+def test_the_callback_names_a_dominant_first_token_once_and_logs_it_apart(tmp_path):
+    model, ids = orthores.retrofit(llama(), Linear(), TEXTS), torch.arange(1, 7)[None]
+    model.get_input_embeddings().weight.data[1] *= 1000
+    trainer = trainer_for(model, tmp_path, logging_steps=1)
+    trainer.callback_handler.callbacks[-1].inputs = ids
+    with pytest.warns(UserWarning, match="one token dominates") as caught:
+        trainer.train()
+    assert sum("dominates" in str(warning.message) for warning in caught) == 1
+    squares = model.get_input_embeddings()(ids)[0].square().sum(1)
+    last = trainer.state.log_history[3]
+    parts = last["x_norm_sq.first/blocks.0.attn"], last["x_norm_sq.others/blocks.0.attn"]
+    assert parts == pytest.approx((squares[0].item(), squares[1:].mean().item()))
+
+
 def test_the_best_model_comes_back_with_its_rule(tmp_path):
     best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2}
     model = adapted("PEFT first")
