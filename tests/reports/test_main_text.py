@@ -9,6 +9,7 @@ from scipy import stats
 
 from orthores.cli import main
 from orthores.reports import draw_figure, write_report
+from orthores.residual.statistics import BASIC
 from tests.commands import refusal
 from tests.reports.synthetic import STEPS, vit_sites, write_run
 
@@ -70,6 +71,20 @@ def test_depth_and_heat_map_hold_the_means_over_seeds(runs):
     assert "at step 500" in depth.get_label()
     cells = draw_figure(runs, "heatmap", **choice).axes[0].collections[0].get_array()
     assert cells.data == pytest.approx(np.outer(10 * np.arange(7) + 1, STEPS / 1000))
+
+
+def test_each_of_our_statistics_has_a_symbol_of_its_own_for_a_label(tmp_path):
+    names = [*BASIC, "update_norm", "update_cos", "parallel_share", "cos.cls", "x_norm_sq.others"]
+    run = write_run(tmp_path / "run", sites=vit_sites(1))
+    rows = [f"{step},blocks.0.mlp,{name},1\n" for step in STEPS for name in names]
+    (run / "stream.csv").write_text("".join(["step,site,statistic,value\n", *rows]))
+    figure = draw_figure(tmp_path, "depth", statistics=names)
+    labels = dict(zip(names, (axes.get_ylabel() for axes in figure.axes), strict=True))
+    assert len(set(labels.values())) == len(names)
+    assert all(label.startswith("$") for label in labels.values())
+    assert labels["f_par_norm"] == r"$\Vert f_\parallel\Vert$"
+    assert labels["cos.cls"] == "$\\cos(x, f)$\nclass token"
+    assert "y is the site's output" in figure.get_label()
 
 
 def test_leaving_arms_out_does_not_narrow_an_interval(runs):

@@ -19,12 +19,12 @@ from orthores.reports.stream_figures import SYMBOLS
 from orthores.reports.streams import ArmStream, weights_note
 from orthores.reports.style import Plot, Sheet
 
-LABELS = {
-    **SYMBOLS,
-    "update_norm": "Size of the update\n" + r"$\Vert y - x\Vert$",
-    "update_cos": "Angle of the update\n" + r"$\cos(x, y - x)$",
-    "parallel_share": "Parallel share\n" + r"$\Vert f_\parallel\Vert^2 / \Vert f\Vert^2$",
+_FURTHER = {
+    "update_norm": "Size of the update",
+    "update_cos": "Angle of the update",
+    "parallel_share": "Parallel share",
 }
+LABELS = SYMBOLS | {name: f"{words}\n{SYMBOLS[name]}" for name, words in _FURTHER.items()}
 # By the suffix of a statistic's name: a line style, and its entry in the legend.
 _Parts = dict[str, tuple[LineStyleType, str]]
 _ALL_TOKENS: _Parts = {"": ("", "")}  # in each arm's own style
@@ -41,7 +41,8 @@ def statistic_figures(suffix: str, group: Group, streams: list[ArmStream]) -> It
     further = [
         name
         for name in logged
-        if name not in SYMBOLS and "." not in name and not name.startswith("policy_")
+        if name in _FURTHER
+        or (name not in SYMBOLS and "." not in name and not name.startswith("policy_"))
     ]
     if further:
         title = style.titled("The applied update and other statistics", group)

@@ -18,11 +18,20 @@ from orthores.reports.streams import ArmStream, Sites, last_step
 from orthores.reports.style import Look, Plot, Sheet
 from orthores.reports.transitions import typical_step
 
+_VECTORS = {"x": "x", "f": "f", "f_par": r"f_\parallel", "f_perp": r"f_\perp"}
 SYMBOLS = {
-    "x_norm_sq": r"$\Vert x\Vert^2$",
+    **{f"{name}_norm": rf"$\Vert {vector}\Vert$" for name, vector in _VECTORS.items()},
+    **{f"{name}_norm_sq": rf"$\Vert {vector}\Vert^2$" for name, vector in _VECTORS.items()},
     "cos": r"$\cos(x, f)$",
-    "f_par_norm_sq": r"$\Vert f_\parallel\Vert^2$",
-    "f_perp_norm_sq": r"$\Vert f_\perp\Vert^2$",
+    "update_norm": r"$\Vert y - x\Vert$",
+    "update_cos": r"$\cos(x, y - x)$",
+    "parallel_share": r"$\Vert f_\parallel\Vert^2 / \Vert f\Vert^2$",
+}
+_TOKENS = {
+    "cls": "class token",
+    "patches": "other tokens",
+    "first": "first token",
+    "others": "other tokens",
 }
 _MAX_COLUMNS = 6
 _MAX_ARMS_WITH_ARROWS = 3
@@ -280,6 +289,9 @@ def _spans_decades(values: np.ndarray) -> bool:
 
 
 def _symbol(statistic: str) -> str:
+    name, _, part = statistic.partition(".")
+    if name in SYMBOLS and part in _TOKENS:
+        return f"{SYMBOLS[name]}\n{_TOKENS[part]}"
     return SYMBOLS.get(statistic) or style.wrapped(statistic, 15, lines=2)
 
 

@@ -101,8 +101,10 @@ class Sites:
 
     def caption(self, sheet: Sheet, text: str) -> str:
         seeds = {s.arm.name: n for s in self.streams if (n := self.seeds(s))}
+        has_y = any(name.startswith("update_") for name in self.statistics)
+        output = " y is the site's output." if has_y else ""
         return (
-            "x is the stream that enters a site, and f the branch output. "
+            f"x is the stream that enters a site, and f the branch output.{output} "
             f"{sheet.seeds_note(self.group.arms, seeds)} {text}"
             f"{weights_note(self.streams, sheet.labels)}"
         )
