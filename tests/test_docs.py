@@ -121,7 +121,8 @@ def test_links_and_shipped_paths_exist(page):
 
 
 @pytest.mark.parametrize(
-    ("study", "comparisons"), [("rules_cpu", 5), ("gamma_cpu", 1), ("ladder_cpu", 2)]
+    ("study", "comparisons"),
+    [("rules_cpu", 5), ("gamma_cpu", 1), ("ladder_cpu", 2), ("warmup_cpu", 2)],
 )
 def test_published_differences_follow_from_the_committed_runs(study, comparisons):
     page = (ROOT / "docs/results.md").read_text(encoding="utf-8").replace("−", "-")
