@@ -115,6 +115,16 @@ def test_a_tables_caption_promises_a_spread_only_if_there_is_one(ladder, capsys,
     assert ("±" in caption, "interval" in caption) == (len(seeds) > 1,) * 2
 
 
+def test_captions_name_the_rungs_whose_values_were_never_tried(ladder, capsys, monkeypatch):
+    monkeypatch.setattr("orthores.reports.report._group_contents", lambda *_: ())
+    ladder.sweep()
+    note = "The tuned values on l, xl are extrapolated, not tried."
+    assert note in (write_report(ladder.out).parent / "ladder.tex").read_text()
+    assert note in draw_figure(ladder.out, "ladder").get_label()
+    assert note in output(capsys, "table", ladder.out)
+    assert "extrapolated" not in output(capsys, "table", ladder.out, "--settings", "s", "m")
+
+
 def test_two_rungs_are_too_few_to_tell(ladder, monkeypatch):
     monkeypatch.setattr("orthores.reports.report._group_contents", lambda *_: ())
     ladder.sweep("--only=[sm]/*")

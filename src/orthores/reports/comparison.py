@@ -44,6 +44,11 @@ class Arm:
         return [*self.runs, *(trial.run for trial in self.trials)]
 
     @property
+    def is_extrapolated(self) -> bool:
+        """Whether its tuned values come from a ladder's lower rungs."""
+        return bool(self.tuned and not self.trials)
+
+    @property
     def done(self) -> list[StoredRun]:
         return [run for run in self.runs if run.done]
 

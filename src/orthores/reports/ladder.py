@@ -1,7 +1,7 @@
 """A ladder's arms against compute: their laws, their advantage, and their tuned values by size."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,16 +118,21 @@ def ladder_table(name: str, ladder: Ladder, score: Score) -> Table:
         rows.append(row | {"No ratio, as": "; ".join(reasons)})
     caption = (
         f"The baseline needs so many times the arm's compute for the same {score.label}, at the "
-        "lowest that both reach. Nothing is extrapolated. A law is of the FLOPs, C, and the misfit "
-        "is the most by which one misses a rung's mean. Times compare "
-        "only between runs that had the same hardware and load."
-    )
+        "lowest that both reach. A law is of the FLOPs, C, and the misfit is the most by which one "
+        "misses a rung's mean. Times compare only between runs that had the same hardware and load."
+    ) + extrapolation_note((rung, arm) for rung in ladder.rungs for arm in rung.arms)
     if units:
         caption += (
             " The intervals hold together at 95%, and are the jackknife's over "
             f"{' or '.join(units)}. They do not cover a law's misfit, or poor tuning."
         )
     return Table(name, style.titled("Compute advantage", whole), caption, rows)
+
+
+def extrapolation_note(arms: Iterable[tuple[Group, Arm]]) -> str:
+    """For a caption, since a poor value on a high rung can outweigh the rule."""
+    rungs = dict.fromkeys(group.rung for group, arm in arms if arm.is_extrapolated)
+    return f" The tuned values on {', '.join(rungs)} are extrapolated, not tried." if rungs else ""
 
 
 def _law_cell(law: Law) -> Value:
@@ -156,7 +161,7 @@ def ladder_figure(name: str, ladder: Ladder, sheet: Sheet, score: Score) -> Plot
     caption = (
         "A mark is a run, and a line the power law that is fitted to an arm's runs, where it has "
         "three rungs or more."
-    )
+    ) + extrapolation_note(place for arm in arms for place in ladder.along(arm.name))
     if gaps and whole.baseline:
         axes = grid.flat[-1]
         axes.axhline(0, color="0.3", linewidth=0.8)

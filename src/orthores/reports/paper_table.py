@@ -7,6 +7,7 @@ from pathlib import Path
 from orthores.errors import InputError
 from orthores.reports.comparison import Arm, Group, deciding_scores
 from orthores.reports.discovery import read_comparison
+from orthores.reports.ladder import extrapolation_note
 from orthores.reports.score_tables import cost_cells, difference_cell, summary_cell
 from orthores.reports.single_figure import chosen_labels, chosen_score, require_known
 from orthores.reports.table import BETTER, BLANK, FORMATS, Cell, Table
@@ -99,4 +100,4 @@ def _caption(shown: list[tuple[Group, Arm]], score: Score, columns: Sequence[str
         caption += "."
     if partial := [group.label(arm) for group, arm in shown if len(arm.done) < len(arm.runs)]:
         caption += f" Some seeds of {', '.join(partial)} did not finish."
-    return caption
+    return caption + extrapolation_note(shown)

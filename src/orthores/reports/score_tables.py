@@ -90,7 +90,7 @@ def score_table(comparison: Comparison) -> Table:
         notes.append(_DETECTABLE_NOTE)
     if is_tuned:
         notes.append("An arm with trials ran at the best of them, chosen on a separate seed.")
-    if any(arm.tuned and not arm.trials for arm in arms):
+    if any(arm.is_extrapolated for arm in arms):
         notes.append("Tuned values without trials are extrapolated from the arm's lower rungs.")
     notes += speed_caveats(comparison.groups)
     notes += comparison.notes()
