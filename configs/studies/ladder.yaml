@@ -1,6 +1,7 @@
 # python train.py sweep configs/studies/ladder.yaml --out runs/ladder --data.root DIR
 # ladder_cpu.yaml at full size, for a cluster. DIR holds 10B of GPT-2's tokens, so none repeats.
-# The top rung's rates are extrapolated. 60 tuning runs, then 36 runs.
+# The top rung tries fewer rates; move them if the lower rungs' best lie elsewhere.
+# 75 tuning runs, then 36 runs.
 title: A ladder from 30M to 459M parameters
 base: ../recipes/gpt2_124m.yaml
 settings:
@@ -12,9 +13,13 @@ ladder:  # a fifth of each run is warm-up
   30M: {model.width: 384, model.depth: 6, model.heads: 6, schedule.warmup_steps: 460}
   82M: {model.width: 640, model.depth: 10, model.heads: 10, schedule.warmup_steps: 1250}
   181M: {model.width: 896, model.depth: 14, model.heads: 14, schedule.warmup_steps: 2760}
-  459M: {model.width: 1280, model.depth: 20, model.heads: 20, schedule.warmup_steps: 7000}
+  459M:
+    model.width: 1280
+    model.depth: 20
+    model.heads: 20
+    schedule.warmup_steps: 7000
+    tune: {optimizer.lr: [6e-4, 1.2e-3, 2.4e-3]}
 tune: {optimizer.lr: [6e-4, 1.2e-3, 2.4e-3, 4.8e-3]}
-tune_up_to: 181M
 arms:
   linear: {model.policy: Linear}
   orthogonal: {model.policy: Orthogonal}
