@@ -33,6 +33,9 @@ def leave(status, code):
 
 if arm == "crash":
     sys.exit("no luck")
+if arm == "starting":
+    (folder / "ready").write_text("\\n")
+    time.sleep(60)
 if arm == "stuck":
     signal.signal(signal.SIGTERM, lambda *_: os.kill(os.getppid(), signal.SIGINT))
     (folder / "ready").write_text("\\n")
@@ -122,6 +125,13 @@ def test_ctrl_c_saves_the_running_and_starts_no_more(plan):
     finally:
         signal.signal(signal.SIGINT, handler)
     assert (slow.result()["status"], waiting.result()["status"]) == ("interrupted", "new")
+
+
+def test_a_run_that_is_stopped_while_it_starts_has_not_failed(plan, capsys):
+    (starting,) = plan("starting").runs
+    when_ready(starting, lambda: os.kill(os.getpid(), signal.SIGTERM))
+    assert local.run_locally([starting], jobs=1, gpus=[]) == signal.SIGTERM
+    assert "starting/seed_0: stopped before it began" in capsys.readouterr().out
 
 
 def test_a_second_ctrl_c_kills(plan, capsys):

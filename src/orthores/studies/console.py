@@ -15,6 +15,7 @@ class SweepConsole:
         self._total, self._ended = len(runs), 0
         self._started: dict[str, float] = {}
         self._awaited: set[str] = set()
+        self._is_stopping = False
         layout = "{percentage:3.0f}%|{bar}| {n:.1f}/{total} runs [{elapsed}<{remaining}]"
         self._bar = tqdm(total=len(runs), bar_format=layout, disable=None, leave=False, smoothing=0)
 
@@ -29,6 +30,10 @@ class SweepConsole:
                 self._awaited.add(run.name)
                 self.say(f"wait for {run.name}, which another process is still running")
 
+    def stop(self) -> None:
+        self._is_stopping = True
+        self.say("stopping: the runs are saving; Ctrl-C again kills them")
+
     def end(self, run: PlannedRun, exit_note: str = "") -> None:
         self._ended += 1
         result = run.result()
@@ -36,6 +41,8 @@ class SweepConsole:
             score = scores_of(result)[0]
             value = result.get(f"val_{score.name}")
             outcome = "done" if value is None else f"done, {score.label} {score.format(value)}"
+        elif result["status"] == "new" and self._is_stopping:
+            outcome = f"stopped before it began ({exit_note})"
         elif result["status"] in ("new", "running"):
             outcome = f"failed ({exit_note or 'left no result'})"
         else:

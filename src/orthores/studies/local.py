@@ -111,7 +111,7 @@ def _stop(active: list[_Job], progress: SweepConsole, caught: list[int]) -> None
     for job in active:
         job.process.terminate()
     if active:
-        progress.say("stopping: the runs are saving; Ctrl-C again kills them")
+        progress.stop()
     while active:
         if signal.SIGINT in caught[1:]:
             for job in active:
