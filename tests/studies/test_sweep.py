@@ -88,6 +88,12 @@ def test_runs_come_seed_by_seed(sweep, capsys):
         ("  again: {model.policy: Linear}", [], "linear and again come to the same settings"),
         ("", ["--model.policy", "Linear"], "come to the same settings"),
         ("grid: {optimizer.lr: [0.1, 0.2]}", ["--optimizer.lr=1"], "overrule the grid value"),
+        ("grid: {trainer.max_steps: [1, 2]}", ["--budget.flops=1e9"], "overrule the grid value"),
+        (
+            "grid: {budget.flops: [1e9, 2e9], size: {s: {trainer.max_steps: 1}}}",
+            [],
+            "s would overrule the grid value",
+        ),
         (
             "grid: {optimizer.eps: [1e-6], kind: {sgd: {optimizer: SGD}}}",
             [],
@@ -212,6 +218,25 @@ def test_an_arm_that_loses_its_rule_is_announced(sweep, study, capsys, text, cul
     study.write_text(text)
     assert sweep("--dry_run") == 0
     assert f"{culprit} overrules the model.policy of the arm a" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("rung", "arm", "flags", "warning"),
+    [
+        ("budget.tokens: 1e4", "trainer.max_steps: 400", [], "s overrules the trainer.max_steps"),
+        ("budget.tokens: 1e4", "budget.flops: 1e9", [], "s overrules the budget.flops"),
+        ("", "trainer.max_steps: 400", ["--budget.tokens=1e4"], "--budget.tokens overrules"),
+        ("schedule.warmup_steps: 2", "schedule.warmup_epochs: 1", [], "warmup_epochs of a"),
+        ("", "schedule.warmup_steps: 2", ["--schedule.warmup_epochs=0"], "warmup_steps of a"),
+        ("budget.tokens: null", "trainer.max_steps: 400, schedule.warmup_steps: 2", [], None),
+    ],
+)
+def test_an_arm_that_loses_its_length_is_announced(study, capsys, rung, arm, flags, warning):
+    axes = f"ladder: {{s: {{{rung}}}}}\narms: {{a: {{{arm}}}}}"
+    study.write_text(f"base: configs/quickstart_text.yaml\n{axes}")
+    assert main(["sweep", str(study), "--dry_run", *flags]) == 0
+    said = capsys.readouterr().err
+    assert warning in said if warning else "overrules" not in said
 
 
 def test_damaged_bookkeeping_is_written_again(sweep, launched, out):

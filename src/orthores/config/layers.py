@@ -24,7 +24,7 @@ LIMITS = ("trainer.max_epochs", "trainer.max_steps")
 BUDGETS = ("budget.tokens", "budget.tokens_per_parameter", "budget.flops")
 
 # An option of our schedules in steps, and the one that it replaces when both are set.
-_IN_STEPS = {
+IN_STEPS = {
     "schedule.warmup_steps": "schedule.warmup_epochs",
     "schedule.decay_steps": "schedule.decay_fraction",
     "schedule.milestone_steps": "schedule.milestones",
@@ -172,7 +172,7 @@ def with_last_unit(assignments: Sequence[Assignment]) -> list[Assignment]:
     return [
         earlier
         for index, earlier in enumerate(assignments)
-        if earlier.key not in _IN_STEPS
+        if earlier.key not in IN_STEPS
         or not any(_changes_unit(later, earlier) for later in assignments[index + 1 :])
     ]
 
@@ -187,15 +187,18 @@ def with_last_budget(assignments: Sequence[Assignment]) -> list[Assignment]:
     ]
 
 
-def _changes_length(later: Assignment, earlier: Assignment) -> bool:
-    keys = {later.key, earlier.key}
+def replaces_length(key: str, value: Any, earlier_key: str) -> bool:
+    keys = {key, earlier_key}
     are_rivals = len(keys) == 2 and keys <= {*LIMITS, *BUDGETS} and keys != {*LIMITS}
-    is_set = str(later.value) not in ("None", "null", "-1")
-    return are_rivals and is_set and not _in_one_file(later, earlier)
+    return are_rivals and str(value) not in ("None", "null", "-1")
+
+
+def _changes_length(later: Assignment, earlier: Assignment) -> bool:
+    return replaces_length(later.key, later.value, earlier.key) and not _in_one_file(later, earlier)
 
 
 def _changes_unit(later: Assignment, earlier: Assignment) -> bool:
-    return _IN_STEPS.get(earlier.key) == later.key and not _in_one_file(later, earlier)
+    return IN_STEPS.get(earlier.key) == later.key and not _in_one_file(later, earlier)
 
 
 def _in_one_file(one: Assignment, other: Assignment) -> bool:

@@ -1,11 +1,11 @@
 """Checks that every run of a study is what its name says."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from orthores.config.identity import settings_of
-from orthores.config.layers import read_arguments
+from orthores.config.layers import IN_STEPS, read_arguments, replaces_length
 from orthores.errors import InputError
 from orthores.studies.grid import ARM, Cell, Choice, keys_set_by
 
@@ -42,18 +42,20 @@ def refuse_tuned_names(point: dict[str, Choice], tune: dict[str, list[Choice]], 
                 )
 
 
-def refuse_tuned_overrides(tune: Collection[str], flags: list[str]) -> None:
-    for flag in flags:
+def refuse_tuned_overrides(tune: Collection[str], flags: Mapping[str, Any]) -> None:
+    for flag, value in flags.items():
         for option in tune:
-            if _is_undone(option, Choice("", (), {flag: None})):
+            if _is_undone(option, Choice("", (), {flag: value})):
                 raise InputError(f"--{flag} would overrule the tuned {option}; edit the study")
 
 
 def _is_undone(key: str, later: Choice) -> bool:
-    """Naming a policy's class also drops the options given before."""
+    """Naming a policy's class also drops the options given before, and a budget a length."""
     return any(
-        key == other or (other.startswith("model.policy") and key.startswith(f"{other}."))
-        for other in later.settings
+        key == other
+        or (other.startswith("model.policy") and key.startswith(f"{other}."))
+        or replaces_length(other, value, key)
+        for other, value in later.settings.items()
     )
 
 
@@ -86,16 +88,19 @@ def check_arms(cells: list[Cell], shared: Choice) -> list[str]:
     return list(dict.fromkeys(warnings))
 
 
-def check_overrides(cells: list[Cell], flags: list[str]) -> list[str]:
+def check_overrides(cells: list[Cell], flags: Mapping[str, Any]) -> list[str]:
     """An override must not quietly turn a name into a lie."""
     warnings = []
     choices = {(axis, c.name): c for cell in cells for axis, c in cell.choices.items()}
     keys = {place: keys_set_by(choice) for place, choice in choices.items()}
-    for flag in dict.fromkeys(flags):
+    for flag, value in flags.items():
         hit = [
             choice
             for place, choice in choices.items()
-            if any(key == flag or key.startswith(f"{flag}.") for key in keys[place])
+            if any(
+                key == flag or key.startswith(f"{flag}.") or replaces_length(flag, value, key)
+                for key in keys[place]
+            )
         ]
         if listed := [choice.name for choice in hit if choice.listed]:
             raise InputError(
@@ -106,6 +111,21 @@ def check_overrides(cells: list[Cell], flags: list[str]) -> list[str]:
             names = ", ".join(c.name for c in hit[:4]) + (", ..." if len(hit) > 4 else "")
             warnings.append(f"--{flag} overrules what the study sets for {names}")
     return warnings
+
+
+def check_units(checked: list[tuple[Cell, dict[str, Any]]]) -> list[str]:
+    """Our schedules take a length in steps or in another unit, and only one of them holds."""
+    warnings = []
+    for cell, settings in checked:
+        if str(settings.get("schedule")).startswith("orthores."):
+            lost = [b if settings.get(a) is not None else a for a, b in IN_STEPS.items()]
+            warnings += [
+                f"a length in another unit overrules the {key} of {choice.name}"
+                for choice in (*cell.choices.values(), *cell.tuned)
+                for key in lost
+                if choice.settings.get(key) is not None
+            ]
+    return list(dict.fromkeys(warnings))
 
 
 def check_distinct(

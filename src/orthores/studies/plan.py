@@ -120,7 +120,7 @@ def plan_sweep(
             f"{study.path}: the seed {study.tune_seed} chooses the tuned values, so its score "
             "would be biased; use another seed, or set tune_seed"
         )
-    flags = [entry.key for entry in read_arguments(overrides)]
+    flags = {entry.key: entry.value for entry in read_arguments(overrides)}
     names.refuse_tuned_overrides({key for c in cells for key in study.tuned_options(c)}, flags)
     warnings = names.check_overrides(cells, flags)
     warnings += names.check_arms(cells, study.shared)
@@ -151,6 +151,7 @@ def plan_sweep(
         for cell in tqdm(first, desc="checking", unit="arm", disable=None, leave=False)
         for seed in ([study.tune_seed] if cell.is_trial else seeds)
     ]
+    warnings += names.check_units(list(checked.values()))
     warnings += names.check_distinct(study.path, list(checked.values()), overrides)
     higher = [
         HigherRung(planned(cell), size(cell.name), {c.name: size(c.name) for c in lower}, planned)
