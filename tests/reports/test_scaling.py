@@ -56,9 +56,29 @@ def test_a_rung_off_the_law_shows_as_misfit():
     assert 0.05 < compute_advantage(ladder(1), ladder(1.2, noise=[[0, 0, 0.1, 0]])).misfit < 0.1
 
 
+def test_missing_runs_leave_the_others_on_their_rungs():
+    arm = ladder(1.2, noise=[[0, 0.1, 0, 0]] * 3)
+    gaps = arm.drop(index=[0, 4])  # the first rung keeps one seed
+    found = compute_advantage(ladder(1, noise=[[0]] * 3), gaps)
+    second = gaps.query(f"compute == {COMPUTE[1]}")["loss"].mean()
+    assert found.misfit >= second - found.arm_law.loss(COMPUTE[1]) - 1e-9 > 0.02
+    assert found.units == "rungs"
+
+
+def test_times_differ_by_seed_and_so_their_rungs_are_named():
+    tables = [ladder(ratio, noise=[[0]] * 3) for ratio in (1, 1.2)]
+    timed = [t.assign(rung=t["compute"], compute=t["compute"] * 1.01 ** t["seed"]) for t in tables]
+    found = compute_advantage(*timed)
+    assert found.ratio == pytest.approx(1.2, rel=0.01) and found.units == "seeds"
+    with pytest.raises(InputError, match=r"2 rung.* too few to tell"):
+        compute_advantage(*(t.query("rung < 1e13").drop(columns="rung") for t in timed))
+
+
 def test_it_says_when_it_cannot_tell_and_extrapolates_only_when_asked():
     with pytest.raises(InputError, match=r"2 rung.* too few to tell"):
         compute_advantage(ladder(1), ladder(1.2, compute=COMPUTE[:2]))
+    with pytest.raises(InputError, match=r"factor of 1\.01, which is too little to tell"):
+        compute_advantage(ladder(1), ladder(1, compute=np.linspace(1e13, 1.01e13, 4)))
     with pytest.raises(InputError, match="does not fall"):
         compute_advantage(ladder(1), ladder(1).assign(loss=[1, 2, 3, 4]))
     with pytest.raises(InputError, match="not a number above 0"):

@@ -90,6 +90,7 @@ def test_the_report_and_the_papers_table_and_figures(ladder, capsys, monkeypatch
     assert float(row["Advantage in FLOPs ratio"]) == pytest.approx(1.5, rel=0.01)
     assert float(row["Advantage in time ratio"]) == pytest.approx(0.75, rel=0.01)
     assert (report / "ladder.png").is_file() and (report / "ladder_values.png").is_file()
+    assert "$C^{-0.100}$" in (report / "ladder.tex").read_text()
     assert "Last epoch" not in (report / "scores.tex").read_text()
     assert load_runs(ladder.out).results.query("group == 'm'")["flops"].eq(16 * 10**9).all()
 
@@ -113,6 +114,8 @@ def test_a_tables_caption_promises_a_spread_only_if_there_is_one(ladder, capsys,
     ladder.sweep("--only=s/*")
     caption = output(capsys, "table", ladder.out).partition("| Arm")[0]
     assert ("±" in caption, "interval" in caption) == (len(seeds) > 1,) * 2
+    assert "±" not in output(capsys, "table", ladder.out, "--columns", "difference")
+    assert "loss" not in output(capsys, "table", ladder.out, "--columns", "flops")
 
 
 def test_captions_name_the_rungs_whose_values_were_never_tried(ladder, capsys, monkeypatch):

@@ -55,9 +55,13 @@ class Ladder:
         return next((score for score in scores if score.mode == "min"), None)
 
     def points(self, name: str, measure: str, score: Score) -> pd.DataFrame:
-        runs = (run for _, arm in self.along(name) for run in arm.done)
-        rows = [(_COMPUTE[measure](r), r.result.get(score.summary_key), r.seed) for r in runs]
-        return pd.DataFrame([r for r in rows if r[0] and r[1]], columns=["compute", "loss", "seed"])
+        rows = [
+            (compute, loss, run.seed, group.rung)
+            for group, arm in self.along(name)
+            for run in arm.done
+            if (compute := _COMPUTE[measure](run)) and (loss := run.result.get(score.summary_key))
+        ]
+        return pd.DataFrame(rows, columns=["compute", "loss", "seed", "rung"])
 
     def advantage(self, name: str, measure: str, score: Score) -> Advantage | str:
         """Or why there is none."""
@@ -118,8 +122,9 @@ def ladder_table(name: str, ladder: Ladder, score: Score) -> Table:
         rows.append(row | {"No ratio, as": "; ".join(reasons)})
     caption = (
         f"The baseline needs so many times the arm's compute for the same {score.label}, at the "
-        "lowest that both reach. A law is of the FLOPs, C, and the misfit is the most by which one "
-        "misses a rung's mean. Times compare only between runs that had the same hardware and load."
+        "lowest that both laws reach within their rungs. A law is of the FLOPs, C, and the misfit "
+        "is the most by which one misses a rung's mean. Times compare only between runs that had "
+        "the same hardware and load."
     ) + extrapolation_note((rung, arm) for rung in ladder.rungs for arm in rung.arms)
     if units:
         caption += (
@@ -137,7 +142,8 @@ def extrapolation_note(arms: Iterable[tuple[Group, Arm]]) -> str:
 
 def _law_cell(law: Law) -> Value:
     floor = f"{law.floor:.3f} + " if law.floor >= 0.0005 else ""
-    return Value(f"{floor}{law.scale:.3g} C^−{law.exponent:.3f}", dict(vars(law)))
+    start, exponent = f"{floor}{law.scale:.3g}", f"{law.exponent:.3f}"
+    return Value(f"{start} C^−{exponent}", dict(vars(law)), f"{start} $C^{{-{exponent}}}$")
 
 
 def ladder_figure(name: str, ladder: Ladder, sheet: Sheet, score: Score) -> Plot | None:

@@ -88,10 +88,14 @@ def write_table(
 def _caption(shown: list[tuple[Group, Arm]], score: Score, columns: Sequence[str]) -> str:
     counts = " or ".join(map(str, sorted({len(arm.done) for _, arm in shown})))
     caption = f"Validation {score.label} ({BETTER[score.mode]} is better), "
-    if counts == "1":
+    if not {"score", "difference"} & {*columns}:
+        caption = "The cost of each arm."
+    elif counts == "1":
         caption += "from one seed."
-    else:
+    elif "score" in columns:
         caption += f"as mean ± standard deviation over {counts} seeds."
+    else:
+        caption += f"over {counts} seeds."
     if "difference" in columns:
         caption += " Δ is paired by seed with the baseline"
         if counts != "1":

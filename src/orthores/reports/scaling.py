@@ -11,6 +11,7 @@ from orthores.errors import InputError
 
 _FEWEST_RUNGS = 3
 _RUNGS_FOR_A_FLOOR = 4  # three points would fit any floor
+_NARROWEST_SPAN = 2  # of compute, from the first rung to the last
 _HIGHEST_FLOOR = 0.99  # of the lowest loss
 
 
@@ -41,7 +42,7 @@ class Advantage:
     high: float
     compute: float
     loss: float
-    units: str  # seeds, or rungs if an arm has one seed
+    units: str  # seeds, or rungs if one of them has a single seed
     misfit: float  # the most by which a law misses the mean loss of a rung
     baseline_law: Law
     arm_law: Law
@@ -61,14 +62,15 @@ def compute_advantage(
     it covers their noise and keeps them paired. It does not cover a law's misfit or poor tuning.
 
     Args:
-        baseline: A row for each run, with the columns `compute`, `loss` and `seed`.
+        baseline: A row for each run, with the columns `compute`, `loss` and `seed`. Runs of equal
+            compute are a rung. Where they differ, as times do, name it in a column `rung`.
         arm: The same.
         compute: The arm's compute at which to compare, which may lie beyond the ladder. By
-            default it is that of the lowest loss that both reach, so nothing is extrapolated.
+            default it is that of the lowest loss that both laws reach within their rungs.
         confidence: That of the interval.
     """
     tables = [_checked(table, name) for name, table in (("baseline", baseline), ("arm", arm))]
-    has_floor = min(table["rung"].max() for table in tables) >= _RUNGS_FOR_A_FLOOR
+    has_floor = min(map(_rung_count, tables)) >= _RUNGS_FOR_A_FLOOR
     theirs, ours = laws = _fitted(tables, has_floor)
     if min(law.exponent for law in laws) <= 0:
         raise InputError("the loss does not fall with compute, so no ratio follows")
@@ -83,7 +85,8 @@ def compute_advantage(
     def log_ratio(laws: list[Law]) -> float:
         return float(np.log(laws[0].compute(float(laws[1].loss(compute))) / compute))
 
-    unit = "seed" if all(table["seed"].nunique() > 1 for table in tables) else "rung"
+    fewest_seeds = min(table.groupby("rung")["seed"].nunique().min() for table in tables)
+    unit = "seed" if fewest_seeds > 1 else "rung"
     without = [
         log_ratio(_fitted([table[table[unit] != name] for table in tables], has_floor))
         for name in pd.concat(tables)[unit].unique()
@@ -100,17 +103,24 @@ def compute_advantage(
 
 
 def _checked(table: pd.DataFrame, name: str) -> pd.DataFrame:
-    """With each run's rung, from 1."""
+    """With each run's rung."""
     if missing := [column for column in ("compute", "loss", "seed") if column not in table]:
         raise InputError(f"the {name} has no column {missing[0]}")
     numbers = table[["compute", "loss"]].astype(float)
     if not (np.isfinite(numbers) & (numbers > 0)).all(axis=None):
         raise InputError(f"the {name} has a compute or a loss that is not a number above 0")
-    seeds = table["seed"].to_numpy()
-    rungs = numbers.groupby(seeds)["compute"].rank(method="dense").to_numpy()
-    if (count := int(rungs.max(initial=0))) < _FEWEST_RUNGS:
+    rungs = table.get("rung", numbers["compute"].rank(method="dense"))
+    runs = numbers.assign(seed=table["seed"].to_numpy(), rung=rungs.to_numpy())
+    if (count := _rung_count(runs)) < _FEWEST_RUNGS:
         raise InputError(f"{count} rung(s) are too few to tell; a law needs {_FEWEST_RUNGS}")
-    return numbers.assign(seed=seeds, rung=rungs)
+    if (span := runs["compute"].max() / runs["compute"].min()) < _NARROWEST_SPAN:
+        raise InputError(f"the rungs differ by a factor of {span:.2f}, which is too little to tell")
+    return runs
+
+
+def _rung_count(runs: pd.DataFrame) -> int:
+    """The most that one seed has, since unnamed rungs of unequal times would count twice."""
+    return max(runs.groupby("seed", dropna=False)["rung"].nunique(), default=0)
 
 
 def _fitted(tables: list[pd.DataFrame], has_floor: bool) -> list[Law]:

@@ -55,6 +55,7 @@ class Value:
 
     text: str
     parts: dict[str, float | None] = field(default_factory=dict)
+    latex: str = ""  # for a formula of ours, in place of the text
 
 
 Cell = str | int | Value
@@ -121,7 +122,8 @@ def to_latex(table: Table) -> str:
     """Floats that fit a page: LaTeX would let a long or wide table run off its edge."""
     rows = [{k: v for k, v in row.items() if k not in table.repeats} for row in table.rows]
     table = replace(table, rows=rows)
-    texts = table.texts
+    columns = table.columns
+    texts = [[_latex_cell(row.get(name, "")) for name in columns] for row in rows]
     floats = []
     for start in range(0, len(texts) or 1, _LATEX_ROWS):
         caption = f"{table.title}, continued." if start else f"{table.title}. {table.caption}"
@@ -130,8 +132,8 @@ def to_latex(table: Table) -> str:
 
 
 def _latex_float(table: Table, caption: str, rows: list[list[str]]) -> str:
-    def line(cells: list[str]) -> str:
-        return f"    {' & '.join(map(_latex, cells))} \\\\"
+    def line(cells: Iterable[str]) -> str:
+        return f"    {' & '.join(cells)} \\\\"
 
     alignment = "".join("r" if numeric else "l" for numeric in table.numeric)
     lines = [
@@ -142,7 +144,7 @@ def _latex_float(table: Table, caption: str, rows: list[list[str]]) -> str:
         r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"  \begin{{tabular}}{{{alignment}}}",
         r"    \toprule",
-        line(table.columns),
+        line(map(_latex, table.columns)),
         r"    \midrule",
         *map(line, rows),
         r"    \bottomrule",
@@ -185,6 +187,10 @@ def _markdown(text: str) -> str:
 
 def _latex(text: str) -> str:
     return "".join(_LATEX.get(char, char) for char in " ".join(text.split()))
+
+
+def _latex_cell(cell: Cell) -> str:
+    return cell.latex if isinstance(cell, Value) and cell.latex else _latex(_text(cell))
 
 
 def _inert(cell: object) -> object:
