@@ -27,7 +27,8 @@ class SiteInfo:
             apart from the others.
         tower: In a model with several streams, the one that the site is on, such as `decoder`.
         padding_mask: The model's argument that marks the real tokens of this stream, if any.
-        index: The site's place among all sites, from 0. `apply_policy` fills it in.
+        index: The site's place in `model.modules()` among all sites, from 0, which in a stock
+            model may not be the order in which they run. `apply_policy` fills it in.
         count: The number of sites in the model. `apply_policy` fills it in.
     """
 
