@@ -181,5 +181,6 @@ def _refuse_unseen(text: str, source: str) -> None:
         if not (isinstance(token, yaml.ScalarToken) and token.plain):
             continue
         if re.search(_UNSEEN_AS_SYNTAX, token.value):
+            assert token.start_mark  # the scanner marks every token
             line = token.start_mark.line + 1
             raise InputError(f"{source}: line {line} has {unseen_character(token.value)}")
