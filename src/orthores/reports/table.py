@@ -80,9 +80,13 @@ class Table:
         return [any(not isinstance(row.get(c, ""), str) for row in self.rows) for c in self.columns]
 
     @property
-    def texts(self) -> list[list[str]]:
+    def cells(self) -> list[list[Cell]]:
         columns = self.columns
-        return [[_text(row.get(name, "")) for name in columns] for row in self.rows]
+        return [[row.get(name, "") for name in columns] for row in self.rows]
+
+    @property
+    def texts(self) -> list[list[str]]:
+        return [[_text(cell) for cell in row] for row in self.cells]
 
 
 def signed(number: float, spec: str) -> str:
@@ -122,8 +126,7 @@ def to_latex(table: Table) -> str:
     """Floats that fit a page: LaTeX would let a long or wide table run off its edge."""
     rows = [{k: v for k, v in row.items() if k not in table.repeats} for row in table.rows]
     table = replace(table, rows=rows)
-    columns = table.columns
-    texts = [[_latex_cell(row.get(name, "")) for name in columns] for row in rows]
+    texts = [[_latex_cell(cell) for cell in row] for row in table.cells]
     floats = []
     for start in range(0, len(texts) or 1, _LATEX_ROWS):
         caption = f"{table.title}, continued." if start else f"{table.title}. {table.caption}"

@@ -118,7 +118,10 @@ def check_units(checked: list[tuple[Cell, dict[str, Any]]]) -> list[str]:
     warnings = []
     for cell, settings in checked:
         if str(settings.get("schedule")).startswith("orthores."):
-            lost = [b if settings.get(a) is not None else a for a, b in IN_STEPS.items()]
+            lost = [
+                in_steps if settings.get(in_steps) is None else in_other_unit
+                for in_steps, in_other_unit in IN_STEPS.items()
+            ]
             warnings += [
                 f"a length in another unit overrules the {key} of {choice.name}"
                 for choice in (*cell.choices.values(), *cell.tuned)
