@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from orthores.storage.atomic import atomic_file
+from orthores.storage.atomic import atomic_file, remove_partial_files
 
 Index = dict[str, np.ndarray]
 """Arrays that describe a data set's files, kept in the cache as .npz."""
@@ -32,8 +32,7 @@ def sole_writer(path: Path) -> Iterator[None]:
     """Wait until no other process is making `path`. A killed one's lock is no obstacle."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
-        for abandoned in path.parent.glob(f".{path.name}.*.partial"):
-            abandoned.unlink()
+        remove_partial_files(path.parent, path.name)
         yield
 
 

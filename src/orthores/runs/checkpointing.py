@@ -20,7 +20,7 @@ from orthores.runs.timing import StepCounter
 from orthores.runs.user_objects import UserObjects
 from orthores.runs.writer import CheckpointWriter, serialise, write_checkpoint
 from orthores.storage.checkpoint import plain_checkpoint, read_checkpoint
-from orthores.storage.shards import remove_unused_shards
+from orthores.storage.shards import dropping_its_shards
 from orthores.training.monitor import DivergedError, TrainingMonitor, log_to_all, offer_to_callbacks
 from orthores.training.sharded import local
 
@@ -54,8 +54,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         return checkpoint or read_checkpoint(Path(path))
 
     def remove_checkpoint(self, path: Any) -> None:
-        super().remove_checkpoint(path)
-        remove_unused_shards(Path(path).parent)
+        with dropping_its_shards(Path(path)):
+            super().remove_checkpoint(path)
 
 
 class Checkpointer(Checkpoint):

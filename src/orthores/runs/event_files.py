@@ -19,7 +19,7 @@ from torch.utils.tensorboard import FileWriter, SummaryWriter
 
 from orthores.compat import use_file_writer
 from orthores.storage.atomic import append
-from orthores.storage.run_folder import EVENTS_PREFIX
+from orthores.storage.run_folder import EVENTS_PREFIX, RunFolder
 
 _FILE_NUMBERS = itertools.count()
 
@@ -30,6 +30,7 @@ class _EventFile(FileWriter):
         # TensorBoard reads a folder's files in the order of their names.
         name = f"{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}"
         self._path = folder / f"{EVENTS_PREFIX}{name}.{next(_FILE_NUMBERS):04d}"
+        RunFolder(folder).claim_events(self._path.name)
         # Under version 1, TensorBoard's slow loader replaces a tag that is written again from an
         # earlier step, as its fast loader always does. The transition marks move that way.
         self.add_event(Event(file_version="brain.Event:1"))

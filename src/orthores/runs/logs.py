@@ -181,6 +181,8 @@ def _rewind_events(
         size, expected = sizes[path.name], checksums.get(path.name)
         return _size(path) >= size and (not expected or expected == file_checksum(path, size))
 
+    for name in sizes:  # the hidden list may not have come along with a copy of the folder
+        folder.claim_events(name)
     damaged = [folder.path / name for name in sizes if not is_intact(folder.path / name)]
     for path in folder.events():
         if damaged or path.name not in sizes:

@@ -38,7 +38,7 @@ from orthores.storage.atomic import remove_partial_files, write_text
 from orthores.storage.checkpoint import read_checkpoint, with_shards
 from orthores.storage.edits import edited_since
 from orthores.storage.run_folder import RunFolder
-from orthores.storage.shards import remove_unused_shards
+from orthores.storage.shards import remove_abandoned_shards
 from orthores.storage.source import Source, listed, write_source
 from orthores.training.compiling import wants_compiling
 from orthores.training.monitor import DivergedError, TrainingMonitor
@@ -199,7 +199,8 @@ class Run:
         if self.trainer.is_global_zero:
             for place in folder.path, folder.checkpoints, folder.source:
                 remove_partial_files(place)
-            remove_unused_shards(folder.checkpoints)
+            for place in folder.checkpoints, folder.extra_checkpoints:
+                remove_abandoned_shards(place)
             write_source(folder.source, record.source, record.sources[0])
             record.write_result("running")
             folder.features.unlink(missing_ok=True)  # of the weights before an extension

@@ -48,7 +48,7 @@ class UserObjects:
         """A ModelCheckpoint's default is the run's folder, where it would overwrite last.ckpt."""
         for callback in self.callbacks:
             if isinstance(callback, ModelCheckpoint):
-                callback.dirpath = callback.dirpath or str((folder.checkpoints / "extra").resolve())
+                callback.dirpath = callback.dirpath or str(folder.extra_checkpoints.resolve())
                 if Path(callback.dirpath).resolve() == folder.checkpoints.resolve():
                     name = type(callback).__name__
                     raise InputError(f"trainer.callbacks: {name} needs a dirpath of its own")

@@ -14,7 +14,7 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from orthores.storage.atomic import atomic_file
-from orthores.storage.shards import remove_unused_shards
+from orthores.storage.shards import dropping_its_shards
 
 
 def serialise(checkpoint: dict[str, Any]) -> memoryview:
@@ -26,12 +26,11 @@ def serialise(checkpoint: dict[str, Any]) -> memoryview:
 def write_checkpoint(content: memoryview, path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_file(path) as file:
+        with dropping_its_shards(path), atomic_file(path) as file:
             file.write(content)
     except OSError as error:
         cause = f"cannot save the checkpoint ({error.strerror}); the previous one is intact"
         raise OSError(error.errno, cause, str(path)) from error
-    remove_unused_shards(path.parent)
 
 
 def host_copy(checkpoint: dict[str, Any]) -> dict[str, Any]:

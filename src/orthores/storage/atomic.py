@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+_PARTIAL = ".orthores.partial"  # no other program ends a name like this
+
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
@@ -24,7 +26,7 @@ def naming(path: Path) -> Iterator[None]:
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """Open a file that replaces `path` only if the block ends without an error."""
     # A sibling, because a rename is atomic only within one file system.
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{os.getpid()}{_PARTIAL}")
     try:
         with naming(path), partial.open("wb") as file:
             yield file
@@ -58,7 +60,7 @@ def set_aside(path: Path) -> Path:
     return path.rename(next(name for name in names if not name.exists()))
 
 
-def remove_partial_files(folder: Path) -> None:
-    """Delete what killed writers left. The caller must be the folder's only writer."""
-    for partial in folder.glob(".*.partial"):
+def remove_partial_files(folder: Path, name: str = "*") -> None:
+    """Delete what killed writers left of the files `name`. Nobody else may be writing those."""
+    for partial in folder.glob(f".{name}.*{_PARTIAL}"):
         partial.unlink()

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from orthores.errors import DamagedFile, InputError
 from orthores.scores import scores_of
-from orthores.storage.atomic import set_aside, write_json
+from orthores.storage.atomic import append, set_aside, write_json
 from orthores.storage.checksums import (
     checksum,
     file_checksum,
@@ -61,13 +61,22 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.last = self.checkpoints / "last.ckpt"
         self.best = self.checkpoints / "best.ckpt"
+        self.extra_checkpoints = self.checkpoints / "extra"  # of a ModelCheckpoint
+        self._event_list = path / ".events"
 
     def logs(self) -> list[Path]:
         """The files that only grow: the tables and TensorBoard's events."""
         return [table for table in (self.metrics, self.stream) if table.exists()] + self.events()
 
     def events(self) -> list[Path]:
-        return sorted(self.path.glob(f"{EVENTS_PREFIX}*"))
+        """The event files that the run wrote. Any others in the folder are the user's."""
+        listed = self._event_list.read_bytes().splitlines() if self._event_list.exists() else []
+        found = self.path.glob(f"{EVENTS_PREFIX}*")
+        return sorted(path for path in found if os.fsencode(path.name) in listed)
+
+    def claim_events(self, name: str) -> None:
+        if self.path / name not in self.events():
+            append(self._event_list, os.fsencode(f"{name}\n"))
 
     def read_result(self) -> dict[str, Any]:
         result = upgraded_result(read_record(self.result, RUN_VERSION))

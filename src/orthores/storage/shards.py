@@ -5,12 +5,11 @@ written last, so a save is whole or absent.
 """
 
 import pickle
-import shutil
 import uuid
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,6 +26,7 @@ Place = tuple[Any, ...]  # a weight's name, or an optimizer's number, a paramete
 
 _PARTS: tuple[Part, ...] = ("weights", "optimizer")
 _PREFIX, _INDEX = "shards-", ".metadata"
+_NAME_DIGITS = 12
 _IN_AN_INDEX = {
     "torch": "Size float64 float32 float16 bfloat16",
     "torch.serialization": "_get_layout",
@@ -52,7 +52,7 @@ def holders(checkpoint: Mapping[str, Any], part: Part) -> dict[Place, dict[str, 
 
 def write_shards(checkpoint: dict[str, Any], path: Path) -> None:
     """Move the shards out of a checkpoint that is bound for `path`. Every rank must call this."""
-    name = _of_all_ranks(_PREFIX + uuid.uuid4().hex[:12])[0]
+    name = _of_all_ranks(_PREFIX + uuid.uuid4().hex[:_NAME_DIGITS])[0]
     folder, rank = path.parent / name, distributed.get_rank()
     for part in _PARTS:
         shards = {}
@@ -105,18 +105,51 @@ def read_shards(
         dcp.load(targets, storage_reader=reader, no_dist=like is None)
 
 
-def remove_unused_shards(folder: Path) -> None:
-    """Those that no checkpoint in the folder names. No save may be under way."""
-    unused = {path.name for path in folder.glob(f"{_PREFIX}*") if path.is_dir()}
-    for path in folder.glob("[!.]*") if unused else ():
-        if path.suffix == ".ckpt" or zipfile.is_zipfile(path):
-            try:
-                stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-                unused.discard(stored["orthores"].get("shards", {}).get("folder"))
-            except Exception:  # it may name any of them
-                return
-    for name in unused:
-        shutil.rmtree(folder / name, ignore_errors=True)
+@contextmanager
+def dropping_its_shards(path: Path) -> Iterator[None]:
+    """Wraps the replacement or removal of a checkpoint, and then deletes the shards that it named.
+
+    Its folder may be the user's, or be shared with other runs, so nothing else there is touched.
+    """
+    named = set()
+    if _shard_folders(path.parent):
+        with suppress(Exception):  # a missing or damaged checkpoint names none
+            named = {_shards_named_by(path)}
+    yield
+    _remove_unless_named(path.parent, named & _shard_folders(path.parent))
+
+
+def remove_abandoned_shards(folder: Path) -> None:
+    """Delete the shards of saves that were killed. The folder must belong to one locked run."""
+    _remove_unless_named(folder, _shard_folders(folder))
+
+
+def _shard_folders(folder: Path) -> set[str]:
+    return {path.name for path in folder.glob(_PREFIX + "[0-9a-f]" * _NAME_DIGITS)}
+
+
+def _shards_named_by(path: Path) -> str | None:
+    stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    return stored["orthores"].get("shards", {}).get("folder")
+
+
+def _remove_unless_named(folder: Path, names: set[Any]) -> None:
+    if not names:
+        return
+    files = (path for path in folder.glob("[!.]*") if path.is_file())
+    checkpoints = [path for path in files if path.suffix == ".ckpt" or zipfile.is_zipfile(path)]
+    try:
+        in_use = {_shards_named_by(path) for path in checkpoints}
+    except Exception:  # an unreadable checkpoint may name any of them
+        return
+    for name in names - in_use:
+        parts = [folder / name / part for part in _PARTS]
+        for part in parts:
+            for file in *part.glob("__*_*.distcp"), *part.glob(f"{_INDEX}*"):
+                file.unlink()
+        for emptied in *parts, folder / name:
+            with suppress(OSError):  # it holds a file that no save wrote
+                emptied.rmdir()
 
 
 def _key(place: Place) -> str:
