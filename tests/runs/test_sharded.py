@@ -6,7 +6,10 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from functorch.compile import nop
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
 
 import orthores
@@ -192,6 +195,36 @@ def test_under_bf16_the_stream_stays_float32(tmp_path):
     assert srun("fit", *options, "--run_dir", tmp_path / "ddp") == [0, 0]
     assert sharded(tmp_path / "fsdp", *options) == [0, 0]
     assert_close(tmp_path / "fsdp", tmp_path / "ddp", tolerance=1e-3)
+
+
+class FailsInBackward(ImageClassifier):
+    """Its compiler fails on the third backward graph, as Triton can. It runs in its own process."""
+
+    def __init__(self, can_recover: bool = True, **options):
+        super().__init__(**options)
+        graphs = []
+
+        def backward(graph, _):
+            graphs.append(graph)
+            if len(graphs) >= 3:
+                raise RuntimeError("out of resource")
+            return nop(graph, _)
+
+        backend, compile = aot_autograd(fw_compiler=nop, bw_compiler=backward), torch.compile
+        torch.compile = lambda function, **_: compile(function, backend=backend)
+        if not can_recover and hasattr(FSDPModule, "reset_iter_state"):
+            del FSDPModule.reset_iter_state
+
+
+def test_after_a_failed_compile_every_weight_trains_or_the_run_stops(runs, tmp_path):
+    options = [*IMAGES, f"--task={__name__}.FailsInBackward", "--model.compile=true"]
+    log = tmp_path / "log"
+    assert sharded(tmp_path / "stops", *options, "--task.can_recover=false", log=log) == [2, 2]
+    assert "add --model.compile false" in log.read_text()
+    if hasattr(FSDPModule, "reset_iter_state"):
+        assert sharded(tmp_path / "eager", *options, log=log) == [0, 0]
+        assert "training without torch.compile" in log.read_text()
+        assert_close(tmp_path / "eager", runs[1], tolerance=0)
 
 
 class ReadsAWeight(ImageClassifier):

@@ -29,7 +29,7 @@ from orthores.residual.policy import timed_parts
 from orthores.residual.site import advance, find_sites
 from orthores.seeds import fixed_randomness, seed_global_generators
 from orthores.training.blocks import find_blocks
-from orthores.training.sharded import borrowed, is_sharded, local
+from orthores.training.sharded import BrokenShards, borrowed, is_sharded, local
 
 if TYPE_CHECKING:
     from orthores.training.task import Task
@@ -89,6 +89,8 @@ def compile_if_sound(task: Task, batch: Any, batch_idx: int) -> bool:
     try:
         fault = compiled_fault(task, batch, batch_idx)
         obstacle = fault and f"under which torch {torch.__version__} gets the step wrong: {fault}"
+    except BrokenShards:
+        raise
     except Exception as error:  # each backend and platform fails in its own way
         obstacle = "which fails here: " + str(error).strip().partition("\n")[0]
     if task.trainer.strategy.reduce_boolean_decision(obstacle is None, all=True):
@@ -103,7 +105,9 @@ def compiled_fault(task: Task, batch: Any, batch_idx: int, backend: str = "induc
     """The first gradient that compiling changes. The task and the generators stay as they are."""
     bits = 16 if "16" in task.trainer.precision else 32
     is_timed = any(timed_parts(site.update) for site in find_sites(task.net))
+    faults = []
     with fixed_randomness(device=task.device):
+        # A rank that has found a fault still takes every trial, or the others would wait for it.
         for late in (False, True) if is_timed else (False,):
             trial = _Trial(task, batch, batch_idx, late)
             eager = trial.gradients()
@@ -111,9 +115,8 @@ def compiled_fault(task: Task, batch: Any, batch_idx: int, backend: str = "induc
             # Inductor has a generator of its own. Without draws, training reuses this graph.
             options = {"fallback_random": True} if trial.draws and backend == "inductor" else None
             compiled = trial.gradients(compiling={"backend": backend, "options": options})
-            if fault := _difference(eager, jittered, compiled, _TOLERANCE[bits]):
-                return fault
-    return None
+            faults.append(_difference(eager, jittered, compiled, _TOLERANCE[bits]))
+    return next(filter(None, faults), None)
 
 
 class _Trial:

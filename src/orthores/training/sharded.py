@@ -2,12 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, distributed, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import get_total_norm
+
+from orthores.errors import InputError, one_line
+
+
+class BrokenShards(InputError):
+    """A step failed in a sharded network, which cannot be trained any further."""
 
 
 def is_sharded(net: nn.Module) -> bool:
@@ -42,10 +48,20 @@ def borrowed(net: nn.Module) -> Iterator[dict[int, Any]]:
     values = [local(tensor).to("cpu", copy=True) for tensor in tensors]
     try:
         yield {id(part): part for part in (*attributes, *tensors)}
+    except Exception as error:
+        # FSDP is left halfway through a step, and would never again reduce some gradients.
+        if not hasattr(FSDPModule, "reset_iter_state"):
+            raise BrokenShards(
+                f"model.compile: the trial step failed ({one_line(error)}), and under this torch "
+                "a sharded network cannot go on after that; add --model.compile false"
+            ) from error
+        net.zero_grad()  # first, while the gathered weights still hold their partial gradients
+        cast(FSDPModule, net).reset_iter_state()
+        raise
     finally:
         for module, before in attributes.items():
             if isinstance(module, FSDPModule):
-                module.reshard()  # after an error, it may be gathered
+                module.reshard()
             vars(module).clear()
             vars(module).update(before)
         for tensor, value in zip(tensors, values, strict=True):
