@@ -11,7 +11,7 @@ from torch.nn import functional
 import orthores
 from benchmarks.models import saved_bytes
 from benchmarks.timing import Row, compare, run_from_command_line, seconds
-from orthores.config.layers import fold_policy, read_arguments
+from orthores.config.layers import read_files
 from orthores.config.reading import shipped_configs
 from orthores.policies import (
     AttentionResiduals,
@@ -21,7 +21,7 @@ from orthores.policies import (
     Orthogonal,
     Policy,
 )
-from orthores.residual.spec import from_spec
+from orthores.runs.configuring import read_policy
 from orthores.training.compiling import compile_network
 
 _ARCH, _BATCH, _CONTEXT, _VOCABULARY = "gpt_mini", 4, 128, 256
@@ -31,7 +31,7 @@ _NOT_MEASURED = ("linear", "global")  # the baseline, and a rule that a GPT refu
 def overlays() -> Iterator[tuple[str, Policy]]:
     for path in sorted((shipped_configs() / "policies").glob("*.yaml")):
         if path.stem not in _NOT_MEASURED:
-            yield path.stem, from_spec(fold_policy(read_arguments(["--config", str(path)]), "none"))
+            yield path.stem, read_policy(read_files([path]))
 
 
 def gpt(policy: Policy, device: torch.device) -> nn.Module:

@@ -16,6 +16,9 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from orthores.cli import main
+from orthores.config.layers import read_arguments
+from orthores.runs.configuring import read_config
+from orthores.runs.experiment import build_experiment
 
 ROOT = Path(__file__).parents[1]
 LOOPBACK = {
@@ -208,3 +211,11 @@ def python(*args, **variables):
         stderr=subprocess.STDOUT,
         text=True,
     )
+
+
+def config_of(*args):
+    return read_config(read_arguments([str(arg) for arg in args]))
+
+
+def experiment_of(*args, **options):
+    return build_experiment(config_of(*args), **options)

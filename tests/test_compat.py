@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.utils.tensorboard import SummaryWriter
 
 from orthores import compat
-from orthores.runs.event_files import EventWriter
+from orthores.runs.logs import EventWriter
 from orthores.training import Task
 
 EPOCH_LOOP = lambda trainer: trainer.fit_loop.epoch_loop  # noqa: E731

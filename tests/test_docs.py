@@ -12,7 +12,7 @@ from orthores.cli import main
 from tests.commands import ROOT, VIT, result_of
 from tests.studies.tiny import TINY, fit_in_this_process
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -89,9 +89,10 @@ def test_a_network_data_set_and_task_of_your_own(tmp_path, capsys, monkeypatch):
     ("page", "index", "outcome"),
     [
         ("method.md", 0, "not torch.allclose(feature_wise, whole_sample)"),
-        ("python.md", 0, "orthores.find_sites(net)[0].progress.step == 5"),
-        ("python.md", 1, "trainer.global_step == 11"),
-        ("python.md", 2, "trainer.global_step == 4"),
+        ("python.md", 0, "(result.status, result.steps) == ('done', 88)"),
+        ("python.md", 1, "orthores.find_sites(net)[0].progress.step == 5"),
+        ("python.md", 2, "trainer.global_step == 11"),
+        ("python.md", 3, "trainer.global_step == 4"),
     ],
 )
 def test_python_examples(page, index, outcome):

@@ -1,202 +1,113 @@
-"""What each release offered, as recorded from it in samples/release_N.json, still holds."""
+"""The last release, as samples/ records it: its numbers, its names and what it stored."""
 
 import importlib
 import inspect
 import json
 import re
-from functools import partial
+import shutil
 
 import pytest
-import torch
-import yaml
-from lightning import Trainer
 
 import orthores
 from orthores.cli import main
-from orthores.cli.parsing import parse_config
-from orthores.config.layers import flatten, fold_policy, read_arguments
-from orthores.data import create_datamodule
-from orthores.policies import Linear, Orthogonal
-from orthores.residual.spec import from_spec
-from orthores.runs.experiment import build_experiment
-from orthores.training import MultiStep, ViTClassifier
-from tests.commands import ROOT, fit, tables_of
+from orthores.config.layers import read_files
+from orthores.runs.configuring import read_policy
+from orthores.storage.evaluations import read_evaluation
+from tests.commands import ROOT, fit, last, output, refusal, result_of, tables_of, weights_of
+from tests.data.layouts import write_tiny_dataset
+from tests.studies.tiny import fit_in_this_process
 
-RELEASES = {
-    path.stem: json.loads(path.read_text())
-    for path in sorted(ROOT.glob("tests/samples/release_*.json"))
-}
+SAMPLES = ROOT / "tests/samples"
+PINNED = json.loads((SAMPLES / "pinned.json").read_text())
+OFFERED = json.loads((SAMPLES / "offered.json").read_text())
+FINISHED = "runs/vit_nano-digits-rezero-seed0-7f58ecf7"
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def each_recorded(section):
-    cases = [
-        pytest.param(release, name, then, id=f"{number}-{name}")
-        for number, release in RELEASES.items()
-        for name, then in release.get(section, {}).items()
-    ]
-    return pytest.mark.parametrize(("release", "name", "then"), cases)
-
-
-def printed(capsys, *args):
-    with pytest.raises(SystemExit):
-        main(args)
-    return capsys.readouterr().out
-
-
-def folder_of(args, config):
-    open_data = config["data.name"] == "digits"
-    return build_experiment(
-        parse_config("fit", args), open_data=open_data, weights=False
-    ).folder.path.name
+@pytest.mark.parametrize("name", PINNED)
+def test_a_recipe_trains_to_its_pinned_numbers(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    then, run = PINNED[name], tmp_path / "run"
+    root = then["data"] and write_tiny_dataset(then["data"], tmp_path / "data")
+    args = re.split(r" (?=--)", then["args"].replace("DATA", str(root)))
+    fit(run, *args, "--trainer.accelerator=cpu")
+    curves = tables_of(run)
+    for tag, values in then["curves"].items():
+        assert [value for _, value in curves[tag]] == pytest.approx(values, rel=1e-4), tag
+    norms = [tensor.norm().item() for tensor in weights_of(run).values() if tensor.ndim > 1]
+    assert norms == pytest.approx(then["weight_norms"], rel=1e-4)
 
 
 def parameters_of(offered):
     if not (inspect.isclass(offered) or inspect.isfunction(offered)):
         return []
-    function = offered.__init__ if inspect.isclass(offered) else offered
-    kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
-    parameters = inspect.signature(function).parameters.values()
-    return [p.name for p in parameters if p.kind in kinds and p.name != "self"]
+    return list(
+        inspect.signature(offered.__init__ if inspect.isclass(offered) else offered).parameters
+    )
 
 
-def flags_of(help_text):
-    return set(re.findall(r"^  (--[\w.-]+)", help_text, re.M))
-
-
-def rule_parameters(overlay):
-    policy = from_spec(fold_policy(read_arguments([f"--config={overlay}"]), "none"))
-    net = orthores.create_model("vit_nano", num_classes=2, image_size=8, policy=policy)
-    last = orthores.find_sites(net)[-1]
-    return {name: list(tensor.shape) for name, tensor in last.state_dict().items()}
-
-
-@each_recorded("commands")
-def test_a_command_prints_its_config_and_finds_its_run(release, name, then, tmp_path, capsys):
-    args = [*name.split(), "--trainer.accelerator=cpu"]
-    config = release["defaults"] | then["changed"]
-    config = {key: value for key, value in config.items() if key not in then["dropped"]}
-    now = yaml.safe_load(printed(capsys, "fit", *args, "--print_config"))
-    now = {a.key: a.value for a in flatten(now, "")}
-    assert {key: now.get(key, "gone") for key in config} == config
-    assert folder_of(args, config) == then["folder"]
-
-    if "policies/" not in name:  # as does the config that the release printed and stored
-        (tmp_path / "stored.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
-        assert folder_of([f"--config={tmp_path}/stored.yaml"], config) == then["folder"]
-
-
-@each_recorded("training")
-def test_a_command_trains_to_the_same_numbers(release, name, then, tmp_path):
-    result = fit(tmp_path, *then["args"])
-    losses = [loss for _, loss in tables_of(tmp_path)["train/loss"]]
-    assert losses == pytest.approx(then["losses"], rel=1e-4)
-    assert result["val_loss"] == pytest.approx(then["val_loss"], rel=1e-4)
-    assert result.get("val_acc5") == then.get("val_acc5")
-    assert set(then["result_keys"]) <= result.keys()
-
-
-@each_recorded("public")
-def test_public_names_stay(release, name, then):
-    module = importlib.import_module(name)
-    assert set(then) <= set(module.__all__)
-    assert all(hasattr(module, offered) for offered in module.__all__)
-
-
-@each_recorded("arguments")
-def test_public_arguments_stay(release, name, then):
-    module = importlib.import_module(name)
+@pytest.mark.parametrize("name", OFFERED["arguments"])
+def test_public_names_and_their_arguments_stay(name):
+    module, then = importlib.import_module(name), OFFERED["arguments"][name]
+    assert then.keys() <= set(module.__all__)
     for offered, arguments in then.items():
         now = parameters_of(getattr(module, offered))
         assert [argument for argument in now if argument in arguments] == arguments, offered
 
 
-@each_recorded("flags")
-def test_flags_stay(release, name, then, capsys):
-    assert set(then) <= flags_of(printed(capsys, name, "--help"))
+@pytest.mark.parametrize("command", OFFERED["flags"])
+def test_flags_stay(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    now = re.findall(r"^  (--[\w.-]+)", capsys.readouterr().out, re.M)
+    assert set(OFFERED["flags"][command]) <= set(now)
 
 
-@each_recorded("rule_parameters")
-def test_stored_weights_fit_their_rule(release, name, then):
-    assert rule_parameters(name) == then
+@pytest.mark.parametrize("overlay", OFFERED["rule_parameters"])
+def test_stored_weights_fit_their_rule(overlay):
+    policy = read_policy(read_files([overlay]))
+    net = orthores.create_model("vit_nano", num_classes=2, image_size=8, policy=policy)
+    tensors = orthores.find_sites(net)[-1].state_dict()
+    assert {k: list(t.shape) for k, t in tensors.items()} == OFFERED["rule_parameters"][overlay]
 
 
-def test_a_subclass_may_score_its_own_logits_and_set_the_released_attributes():
-    class SaysThree(ViTClassifier):
-        def validation_step(self, batch, batch_idx):
-            self.scores.update(torch.eye(10)[3].expand(len(batch[1]), 10), batch[1])
-
-    sizes = {"num_classes": 10, "image_size": 8, "width": 12, "depth": 1}
-    module = SaysThree("vit_nano", optimizer=partial(torch.optim.SGD, lr=1.0), **sizes)
-    module.policy, module.schedule = Linear(), MultiStep(milestones=[1], decay=0.25)
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = Trainer(accelerator="cpu", max_epochs=2, limit_train_batches=1, **quiet)
-    trainer.fit(module, data := create_datamodule("digits"))
-
-    labels = torch.cat([labels for _, labels in data.val_dataloader()])
-    assert module.last_scores["acc1"] == pytest.approx(100 * (labels == 3).double().mean().item())
-    assert trainer.optimizers[0].param_groups[0]["lr"] == 0.25
-    assert module.policy == Linear() and module.family == "vit"
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """The working folder of a user who has just upgraded."""
+    monkeypatch.chdir(folder := shutil.copytree(SAMPLES / "release_3", tmp_path / "work"))
+    return folder
 
 
-def test_a_shuffling_loader_under_your_own_trainer_gives_the_first_releases_weights():
-    torch.manual_seed(0)
-    sizes = {"num_classes": 10, "image_size": 8, "width": 12, "depth": 2, "drop_path": 0.1}
-    optimizer = partial(torch.optim.SGD, lr=0.1)
-    module = ViTClassifier("vit_nano", policy=Orthogonal(), optimizer=optimizer, **sizes)
-    data = torch.utils.data.TensorDataset(torch.randn(64, 3, 8, 8), torch.randint(10, (64,)))
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = Trainer(accelerator="cpu", max_epochs=3, **quiet)
-    trainer.fit(module, torch.utils.data.DataLoader(data, 16, shuffle=True))
-    expected = [-0.187792, 0.074229, 0.179720]
-    assert module.net.head.bias[:3].tolist() == pytest.approx(expected, abs=1e-4)
+def test_a_finished_run_is_found_by_its_settings_and_scores_as_before(stored, capsys):
+    run, command = stored / FINISHED, ["fit", "--config=tiny.yaml", "--model.policy=ReZero"]
+    (path,) = run.glob("evaluations/*.json")
+    before, (tested,) = result_of(run), read_evaluation(path)["findings"]
+    assert main(["test", f"--ckpt_path={run}/checkpoints/best.ckpt"]) == 0
+    assert read_evaluation(path)["findings"][0].values == pytest.approx(tested.values)
+    validated = output(capsys, "validate", f"--ckpt_path={last(run)}")
+    assert f"{before['val_loss']:.4f}" in validated
+
+    said = output(capsys, *command, "--new_if_edited=false")
+    assert "already ended" in said and FINISHED in said
+    assert result_of(run)["val_loss"] == before["val_loss"]
+    assert "already ended" in output(capsys, *command)
 
 
-def fitted(**members):
-    """A subclass with these members, as the first release trained it."""
-    torch.manual_seed(0)
-    sizes = {"num_classes": 10, "image_size": 8, "width": 12, "depth": 1}
-    cls = type("Mine", (ViTClassifier,), members)
-    module = cls("vit_nano", optimizer=partial(torch.optim.SGD, lr=0.1), **sizes)
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = Trainer(accelerator="cpu", max_epochs=2, limit_train_batches=3, **quiet)
-    trainer.fit(module, data := create_datamodule("digits", val_subset=40))
-    return module, trainer.test(module, data, verbose=False)[0]
+def test_a_stopped_run_goes_on_to_the_numbers_of_an_unbroken_one(stored, capsys):
+    command = ["fit", "--config=tiny.yaml", "--model.policy=Stochastic", "--run_dir=interrupted"]
+    assert "--new_if_edited false" in refusal(capsys, *command)
+    assert "Continuing from step 1" in output(capsys, *command, "--new_if_edited=false")
+    assert result_of(stored / "interrupted")["val_loss"] == pytest.approx(2.678766, abs=1e-5)
 
 
-def mirrored_step(self, batch, index):
-    ViTClassifier.validation_step(self, (batch[0].flip(-1), batch[1]), index)
-
-
-def remembering_step(self, batch, index):
-    loss = ViTClassifier.training_step(self, batch, index)
-    self.loss, self.inputs = loss, batch[0]
-    self.evaluate = self.summarise = True
-    return self.loss
-
-
-# Each subclass's members, and the test loss that the first release gave it.
-FIRST_SUBCLASSES = {
-    "test goes through validation_step": ({"validation_step": mirrored_step}, 2.385783),
-    "values under the names of later methods": ({"training_step": remembering_step}, 2.378534),
-    "scores.finish": (
-        {"on_validation_epoch_end": lambda self: setattr(self, "mine", self.scores.finish())},
-        2.378534,
-    ),
-    "an optimizer and a hook of its own": (
-        {
-            "on_train_batch_start": lambda *_: None,
-            "configure_optimizers": lambda self: torch.optim.SGD(self.parameters(), lr=0.1),
-        },
-        2.334257,
-    ),
-}
-
-
-@pytest.mark.parametrize("name", FIRST_SUBCLASSES)
-def test_a_subclass_of_the_first_release_gives_its_numbers(name):
-    members, expected = FIRST_SUBCLASSES[name]
-    module, tested = fitted(**members)
-    assert tested["test/loss"] == pytest.approx(expected, abs=1e-5)
-    assert getattr(module, "mine", module.last_scores)["loss"] == pytest.approx(expected, abs=1e-5)
+def test_a_tuned_sweep_trains_nothing_again(stored, capsys, monkeypatch):
+    monkeypatch.setattr("orthores.cli.sweep.run_locally", fit_in_this_process)
+    monkeypatch.setattr("orthores.cli.sweep.report_on", lambda folder: None)
+    before = {path: result_of(path.parent) for path in stored.glob("tuned/**/result.json")}
+    command = ["sweep", "tuned.yaml", "--out=tuned"]
+    assert "--new_if_edited false" in refusal(capsys, *command)
+    assert "3 of 3 runs finished" in output(capsys, *command, "--new_if_edited=false")
+    assert set(stored.glob("tuned/**/result.json")) == before.keys()
+    assert all(result_of(p.parent)["val_loss"] == old["val_loss"] for p, old in before.items())
+    assert "3 of 3 runs finished" in output(capsys, *command)

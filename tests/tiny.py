@@ -3,17 +3,17 @@
 import torch
 
 import orthores
-from orthores.config.layers import fold_policy, read_arguments
+from orthores.config.layers import read_files
 from orthores.config.reading import shipped_configs
 from orthores.policies import SiteInfo, Update
-from orthores.residual.spec import from_spec
+from orthores.runs.configuring import read_policy
 
 SHAPES = {
     "vit_nano": {"width": 16, "depth": 2, "heads": 2, "patch_size": 4},
     "resnetv2_18": {"width": 4, "depth": [1, 1]},
 }
 ALL_OVERLAYS = {
-    path.stem: from_spec(fold_policy(read_arguments(["--config", str(path)]), "none"))
+    path.stem: read_policy(read_files([path]))
     for path in sorted((shipped_configs() / "policies").glob("*.yaml"))
 }
 _SITE = SiteInfo(name="site", block=0, kind="mlp", width=8, depth=1)

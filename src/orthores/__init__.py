@@ -6,20 +6,22 @@ Names are imported on first use, so the update costs no import of Lightning or t
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from orthores.version import VERSION
+
 if TYPE_CHECKING:
-    from orthores.cli.inspect import inspect
+    from orthores.analysis.inspecting import inspect
     from orthores.errors import InputError
     from orthores.exchange import load, save
     from orthores.models import create_model, load_authors_weights
     from orthores.reports import load_runs
     from orthores.residual.installing import apply_policy
-    from orthores.residual.inventory import site_rules
     from orthores.residual.probe import measure_stream
     from orthores.residual.projection import orthogonal_update, split_branch
-    from orthores.residual.site import ResidualSite, advance, find_sites
+    from orthores.residual.site import ResidualSite, advance, find_sites, site_rules
     from orthores.retrofitting import retrofit
+    from orthores.runs.fit import fit
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "InputError",
@@ -28,6 +30,7 @@ __all__ = [
     "apply_policy",
     "create_model",
     "find_sites",
+    "fit",
     "inspect",
     "load",
     "load_authors_weights",
@@ -41,17 +44,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "cli.inspect": ("inspect",),
+    "analysis.inspecting": ("inspect",),
     "errors": ("InputError",),
     "exchange": ("load", "save"),
     "models": ("create_model", "load_authors_weights"),
     "reports": ("load_runs",),
     "residual.installing": ("apply_policy",),
-    "residual.inventory": ("site_rules",),
     "residual.probe": ("measure_stream",),
     "residual.projection": ("orthogonal_update", "split_branch"),
-    "residual.site": ("ResidualSite", "advance", "find_sites"),
+    "residual.site": ("ResidualSite", "advance", "find_sites", "site_rules"),
     "retrofitting": ("retrofit",),
+    "runs.fit": ("fit",),
 }
 
 

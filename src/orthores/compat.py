@@ -7,7 +7,6 @@ import atexit
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +21,11 @@ def _replace(owner: Any, name: str, value: object) -> None:
     """A plain assignment would go on working, to no effect, once the name is gone."""
     getattr(owner, name)
     setattr(owner, name, value)
+
+
+def require_transfer_hook(module_class: type) -> None:
+    """A Task overrides this method. Without it, the override would never be called."""
+    module_class._on_before_batch_transfer  # type: ignore[attr-defined]  # noqa: B018
 
 
 def in_functorch_transform() -> bool:
@@ -137,16 +141,6 @@ def align_logging_step(trainer: Any) -> None:
     _replace(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)
 
 
-def call_before_each_transfer(module: nn.Module, hook: Callable[[], None]) -> None:
-    """Lightning has no public hook before those that transform a batch and move it."""
-    _replace(module, "_on_before_batch_transfer", partial(_hook_then_transfer, module, hook))
-
-
-def _hook_then_transfer(module: Any, hook: Callable[[], None], *args: Any, **kwargs: Any) -> Any:
-    hook()
-    return type(module)._on_before_batch_transfer(module, *args, **kwargs)
-
-
 def reduction_of(metric: Any, state: str) -> Callable[[Tensor], Tensor] | None:
     """What a Metric does to the stacked states of all ranks."""
     return metric._reductions[state]
@@ -172,3 +166,11 @@ def resolved_parameters(target: Callable[..., object]) -> list[Any]:
     from jsonargparse._parameter_resolvers import get_signature_parameters
 
     return get_signature_parameters(target)
+
+
+def text_reader(cls: type) -> Callable[[str], Any] | None:
+    """How jsonargparse reads a value of this class from text, as it does a timedelta."""
+    from jsonargparse.typing import get_registered_type
+
+    registered = get_registered_type(cls)
+    return registered.deserializer if registered else None

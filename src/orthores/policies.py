@@ -16,8 +16,7 @@ from orthores.residual.rules.peri_norm import PeriNorm
 from orthores.residual.rules.perturbed import Negative, Noisy
 from orthores.residual.rules.post_norm import PostNorm
 from orthores.residual.rules.scheduled import Stochastic, Switch
-from orthores.residual.update import Layer, State, Update
-from orthores.residual.wiring import Branch, Wiring
+from orthores.residual.update import Branch, Layer, State, Update, Wiring
 
 __all__ = [
     "AttentionResiduals",

@@ -14,15 +14,12 @@ import torch._inductor.config
 from torch import Tensor, nn
 
 from orthores.errors import InputError
-from orthores.residual.installing import apply_policy
-from orthores.residual.inventory import undecayed_parameters
+from orthores.residual.installing import apply_policy, refuse_idle_switch
 from orthores.residual.policy import Policy, SiteInfo, walk
 from orthores.residual.rules.scheduled import Switch
-from orthores.residual.site import ResidualSite, advance
+from orthores.residual.site import ResidualSite, advance, undecayed_parameters
 from orthores.residual.spec import from_spec, to_spec
-from orthores.residual.switches import refuse_idle_switch
-from orthores.residual.update import Layer, State
-from orthores.residual.wiring import Branch, Wiring
+from orthores.residual.update import Branch, Layer, State, Wiring
 
 __all__ = ["check_policy"]
 

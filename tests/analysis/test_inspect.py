@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import orthores
+from orthores.analysis import inspecting as command
 from orthores.analysis.lens import read_by_head
-from orthores.cli import inspect as command
 from orthores.cli import main
 from orthores.data import create_datamodule
 from orthores.policies import (
@@ -146,7 +146,7 @@ def test_a_site_costs_three_passes_and_the_lens_none(tmp_path, monkeypatch):
     orthores.save(net, tmp_path)
     monkeypatch.setattr(type(net), "forward", lambda *args: passes.append(1) or forward(*args))
     orthores.inspect(tmp_path, options=DIGITS, max_examples=8)
-    assert len(passes) == 2 * (3 * len(SITES) + 4)
+    assert len(passes) == 1 + 2 * (3 * len(SITES) + 4)  # the first checks the stored weights
 
 
 def test_the_lens_is_left_out_where_the_head_cannot_read():

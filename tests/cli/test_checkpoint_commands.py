@@ -180,19 +180,17 @@ def test_a_timm_model_trains_and_resumes(tmp_path, capsys, name):
 
 
 def test_a_run_stored_in_format_1_scores_and_continues(tmp_path, capsys):
-    folder = shutil.copytree(ROOT / "tests/samples/run_v1", tmp_path / "run")
+    sample = ROOT / "tests/samples/run_v1"
+    folder = shutil.copytree(sample, tmp_path / (sample / "NAME").read_text().strip())
     stored, last = result_of(folder), folder / "checkpoints/last.ckpt"
     found = scores(capsys, "validate", "--ckpt_path", folder / "checkpoints/best.ckpt")
     assert found["val_loss"] == pytest.approx(stored["val_loss"], abs=1e-4)
-    output(capsys, "fit", "--ckpt_path", last)
+    output(capsys, "fit", "--ckpt_path", last, "--new_if_edited=false")
     assert (stored["status"], result_of(folder)["status"]) == ("interrupted", "done")
     assert [step for step, _ in tables_of(folder)["train/loss"]] == list(range(1, 9))
     assert len(json.loads((folder / "launches.json").read_text())) == 2
-    # The folder that the same command would choose today is the one it chose then.
-    output(
-        capsys, "fit", "--config", folder / "config.yaml", "--trainer.default_root_dir", tmp_path
-    )
-    assert (tmp_path / (folder / "NAME").read_text().strip()).is_dir()
+    again = orthores.fit(folder / "config.yaml", {"trainer.default_root_dir": tmp_path})
+    assert again.folder == folder
 
 
 def test_flags_may_not_draw_training_images_into_validation(last, capsys):

@@ -5,17 +5,16 @@ import re
 import pytest
 
 from orthores.cli import main
-from orthores.cli.options import make_parser
-from orthores.cli.parsing import parse_config
-from orthores.cli.selection import Selection
 from orthores.config.components import import_object
 from orthores.data import DataModule
 from orthores.errors import InputError
-from tests.commands import refusal
+from orthores.policies import Linear, Stochastic
+from orthores.runs.config import explaining
+from tests.commands import config_of, refusal
 
 
 def resolved(*args):
-    return parse_config("fit", [str(arg) for arg in args]).values
+    return config_of(*args).as_plain()
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +65,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ("data: {name: folder, root: nowhere}", "nowhere"),
         ("data: {name: folder, root: .}", "holds no images"),
         (f"data: {{name: {__name__}.Refusing}}", "Refusing: no such size"),
-        ("data: 3", "data is a section"),
+        ("data: 3", "data: expected a section"),
         ("model: {arch: vit_x}", "unknown arch 'vit_x'"),
         ("model: {patch_size: 3}", "model.patch_size 3 does not divide"),
         ("model: {policy: Orthogonall}", "model.policy: unknown policy 'Orthogonall'"),
@@ -74,12 +73,15 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ("data: {name: CIFAR10}", "letter case matters, so write cifar10"),
         ("model: {policy: os.system}", "not a subclass"),
         ("model: {policy: {class_path: Stochastic, p: 1.5}}", "between 0 and 1, not 1.5"),
-        ("model: {policy: {class_path: Linear, p: 0.5}}", "model.policy.p: Linear has no such"),
+        (
+            "model: {policy: {class_path: Linear, p: 0.5}}",
+            "policy.p is not an option of Linear",
+        ),
         ("model: {policy: {class_path: Switch, epoch: 10}}", "never happen in a run of 10 epochs"),
         ("model: {policy: {class_path: PerLayer, blocks: [6]}}", "block 6 is out of range"),
         ("trainer: {max_epochs: -1}", "trainer.max_epochs must be 1 or more"),
         ("trainer: {max_time: 'an hour'}", "trainer.max_time must be DD:HH:MM:SS"),
-        ("trainer: {precision: bf16-true}", "trainer.precision must be one of auto"),
+        ("trainer: {precision: bf16-true}", "trainer.precision: expected one of auto"),
         ("trainer: {strategy: deepspeed}", "trainer.strategy must be one of"),
         ("trainer: {precision: 16, accelerator: cpu}", "16-mixed needs a GPU"),
         ("trainer: {callbacks: [Timer]}", "trainer.callbacks: Timer cannot be used"),
@@ -119,7 +121,7 @@ def test_a_bad_config(tmp_path, capsys, text, message):
         (["fit", "a.yaml"], "unexpected argument"),
         (["fit", "--init_from", "none.ckpt"], "init_from: none.ckpt: no such file"),
         (["fit", "--model.policy.eps=1", "--model.policy=Orthogonal"], "must come after"),
-        (["fit", "--model.policy=PerLayer", "--model.policy.blocks=01"], "must be a list"),
+        (["fit", "--model.policy=PerLayer", "--model.policy.blocks=01"], "blocks: expected a list"),
         (["fit", "--trainer.callbacks=Timer"], "Timer cannot be used here"),
         (["fit", "--trainer.logger=CSVLogger"], "save_dir"),
         (["fit", "--optimizer=SparseAdam"], "dense gradients"),
@@ -162,8 +164,10 @@ def test_a_local_config_wins_over_the_shipped_one(tmp_path):
 
 
 def test_every_option_has_help(capsys):
-    actions = make_parser("fit", Selection.of([]))._actions
-    assert [action.dest for action in actions if not action.help.strip()] == []
+    with pytest.raises(SystemExit, match="0"):
+        main(["fit", "--help"])
+    explained = re.findall(r"^  (--\S+) VALUE\s+(\S)", capsys.readouterr().out, re.M)
+    assert len(explained) > 90 and [flag for flag, start in explained if start in "(-"] == []
     for flag, text in ("--help", "--data.augment.mixup"), ("--model.policy.help", "probability"):
         with pytest.raises(SystemExit, match="0"):
             main(["validate", flag])
@@ -176,10 +180,22 @@ def test_a_nested_option_changes_the_nested_default():
 
 
 @pytest.mark.parametrize(
+    ("flag", "file", "policy"),
+    [
+        ("--model.policy=Linear", "configs/quickstart.yaml", Linear()),
+        ("--model.policy=Linear", "configs/policies/stochastic.yaml", Linear()),
+        ("--model.policy.p=0.3", "configs/policies/stochastic.yaml", Stochastic(p=0.3)),
+    ],
+)
+def test_a_flag_beats_a_file_wherever_it_stands(flag, file, policy):
+    words = [flag, "--trainer.max_epochs=3", f"--config={file}"]
+    for config in config_of(*words), config_of(*reversed(words)):
+        assert (config.policy, config.trainer.max_epochs) == (policy, 3)
+
+
+@pytest.mark.parametrize(
     ("args", "message"),
     [
-        ("--model.policy=Linear --config=configs/quickstart.yaml", "comes after --model.policy"),
-        ("--model.policy.p=0.3 --config=configs/policies/stochastic.yaml", "overrules it"),
         ("--data.root=cifar", "not used, because data.name is digits"),
         (
             "--config=configs/recipes/resnetv2_cifar10.yaml "
@@ -204,7 +220,9 @@ def test_a_setting_without_effect_gets_a_warning(args, message):
     ],
 )
 def test_an_error_that_starts_with_a_key_has_that_key(message, key):
-    assert InputError(message).key == key
+    with pytest.raises(InputError) as refused, explaining([]):
+        raise InputError(message)
+    assert refused.value.key == key
 
 
 def test_lightnings_own_refusal_names_the_file_though_a_flag_follows(tmp_path, capsys):
@@ -222,3 +240,26 @@ def test_an_import_reaches_into_a_class_and_keeps_the_cause_of_a_failure(tmp_pat
         assert import_object(path, "task") == 3
     with pytest.raises(InputError, match="No module named 'not_installed'"):
         import_object("own_package.broken.Task", "task")
+
+
+@pytest.mark.parametrize(
+    ("topic", "name", "option"),
+    [
+        ("optimizer", "SGD", "momentum"),
+        ("schedule", "MultiStep", "milestones"),
+        ("trainer.callbacks", "EarlyStopping", "patience"),
+        ("trainer.logger", "CSVLogger", "save_dir"),
+        ("trainer.profiler", "SimpleProfiler", "extended"),
+    ],
+)
+def test_a_class_has_help_of_its_own(capsys, topic, name, option):
+    with pytest.raises(SystemExit, match="0"):
+        main(["fit", f"--{topic}.help", name])
+    assert f"--{topic}.{option} VALUE" in capsys.readouterr().out
+
+
+def test_a_section_may_come_from_a_file(tmp_path):
+    (tmp_path / "a.yaml").write_text("max_epochs: 3")
+    (tmp_path / "b.yaml").write_text("mixup: 0.5")
+    settings = config_of("--trainer=a.yaml", "--data.augment=b.yaml").settings
+    assert (settings["trainer.max_epochs"], settings["data.augment.mixup"]) == (3, 0.5)

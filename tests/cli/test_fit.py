@@ -10,7 +10,6 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
 import orthores
 from orthores.cli import main
-from orthores.cli.parsing import parse_config
 from orthores.config.reading import shipped_configs
 from orthores.training import ImageClassifier
 from tests.commands import (
@@ -18,6 +17,7 @@ from tests.commands import (
     VIT,
     board_of,
     checkpoint_of,
+    config_of,
     events_of,
     fit,
     flags,
@@ -220,7 +220,7 @@ RECIPES = [f"{family}_{name}" for family in ("resnetv2", "vit") for name in SETS
     "path", sorted((shipped_configs() / "recipes").glob("*.yaml")), ids=lambda path: path.stem
 )
 def test_every_recipe_is_a_valid_config(path):
-    assert parse_config("fit", [f"--config={path}"]).sets("data.name")
+    assert config_of(f"--config={path}").sets("data.name")
 
 
 @pytest.mark.filterwarnings("ignore:.*(not the full data set|the run ends)")

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import pytest
-
 from orthores.cli import main
 from orthores.policies import Policy
 from tests.commands import VIT, checkpoint_of, fit, flags, refusal, result_of, tables_of
@@ -60,8 +58,8 @@ def test_init_from_knows_the_heads_and_notices_a_changed_source(tmp_path, capsys
     fit(tmp_path / "new", *options)
     assert checkpoint_of(tmp_path / "new")["orthores"]["init_from"]["not_loaded"] == {}
     (source / "checkpoints/last.ckpt").write_bytes(b"newer weights")
-    with pytest.warns(UserWarning, match="has changed since"):
-        fit(tmp_path / "new", *options)
+    message = refusal(capsys, "fit", *options, "--run_dir", tmp_path / "new")
+    assert f"before a change to {source}/checkpoints/last.ckpt" in message
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from orthores.cli import main
-from orthores.cli.parsing import parse_config
 from orthores.training import ImageClassifier
 from tests.commands import (
     VIT,
     assert_same_run,
     checkpoint_of,
+    config_of,
     events_of,
     fit,
     flags,
@@ -147,11 +147,11 @@ def test_every_flag_in_the_help_is_accepted(capsys):
     text = capsys.readouterr().out
     listed = set(re.findall(r"^  (?:-\w \w+, )?--([\w.]+)", text, re.MULTILINE))
     assert len(listed) > 70 and not re.search(r"Timer|BatchSizeFinder|SparseAdam", text)
-    values, given = parse_config("fit", []).values, {}
+    values, given = config_of().as_plain(), {}
     for key in listed - {"help", "config", "print_config"}:
         if not key.endswith(".help"):
             given[key] = values
             for part in key.split("."):
                 given[key] = given[key].get(part)
     words = [f"--{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in given.items()]
-    assert parse_config("fit", words).values == values
+    assert config_of(*words).as_plain() == values

@@ -12,16 +12,12 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import distributed
 
 import orthores
-from orthores.cli.parsing import parse_config
+from orthores.runs import fit as fitting
 from orthores.runs import ranks
 from orthores.runs.experiment import build_experiment
-from orthores.runs.run import Run
 from orthores.runs.sync_batch_norm import BatchNormSync
-from orthores.runs.user_objects import UserObjects
-from orthores.storage.run_folder import RunFolder
-from orthores.storage.source import Source
 from orthores.training import ImageClassifier
-from tests.commands import ROOT, flags
+from tests.commands import ROOT, config_of, flags
 from tests.cuda.stand_in import CUDA, move_to_stand_in, stand_in
 from tests.tiny import ALL_OVERLAYS, tiny_model
 
@@ -64,8 +60,7 @@ class Seen(Exception):
 class WatchSecondStep(Callback):
     """From the end of the first step to the start of the third. The first makes what is kept."""
 
-    def __init__(self, device):
-        self.device = device
+    device = None
 
     def on_train_batch_start(self, trainer, *args):
         if trainer.global_step == 2:
@@ -83,10 +78,12 @@ def experiment_of(recipe, changes=None):
     options |= {
         "trainer.accelerator": "cpu",
         "trainer.precision": "32-true",
+        "trainer.callbacks": f"{__name__}.WatchSecondStep",
+        "trainer.logger": False,
         "stream.enabled": False,
     }
     args = [f"--config={ROOT}/configs/recipes/{recipe}.yaml", *flags(options | (changes or {}))]
-    return build_experiment(parse_config("fit", args))
+    return build_experiment(config_of(*args))
 
 
 def second_step(experiment, folder, precision="bf16-mixed", world_size=1):
@@ -103,11 +100,16 @@ def second_step(experiment, folder, precision="bf16-mixed", world_size=1):
         hardware = dataclasses.replace(
             experiment.hardware, device=CUDA, precision=None, trainer_options=options
         )
-        experiment = dataclasses.replace(experiment, hardware=hardware)
-        experiment.feed.data.plan = dataclasses.replace(experiment.plan, world_size=world_size)
-        objects = UserObjects([WatchSecondStep(device)], tensorboard=False)
-        with mock.patch.object(CPUAccelerator, "setup_device"), pytest.raises(Seen) as seen:
-            Run(experiment, RunFolder(folder), [], objects, Source.of({})).execute()
+        config = dataclasses.replace(experiment.config, run_dir=str(folder))
+        experiment = dataclasses.replace(experiment, config=config, hardware=hardware)
+        experiment.data.plan = dataclasses.replace(experiment.plan, world_size=world_size)
+        with (
+            mock.patch.object(CPUAccelerator, "setup_device"),
+            mock.patch.object(fitting, "build_experiment", return_value=experiment),
+            mock.patch.object(WatchSecondStep, "device", device),
+            pytest.raises(Seen) as seen,
+        ):
+            orthores.fit(config)
     return seen.value.args
 
 
@@ -150,7 +152,7 @@ def test_several_ranks_agree_on_the_hosts_and_share_batch_norm_without_waiting(t
 
 @pytest.mark.parametrize("recipe", [name for name in RECIPES if name.startswith("vit")])
 def test_the_augmentation_takes_few_operations(recipe):
-    data = experiment_of(recipe, {"data.batch_size": 256, "data.max_device_batch": 256}).feed.data
+    data = experiment_of(recipe, {"data.batch_size": 256, "data.max_device_batch": 256}).data
     batch = next(iter(data.train_dataloader()))
     with stand_in() as device:
         data.on_after_batch_transfer(data.transfer_batch_to_device(batch, CUDA, 0), 0)

@@ -145,8 +145,8 @@ def test_the_probe_batch_is_fixed_and_spread_over_the_classes(tmp_path):
     data = opened("cifar10", write_tiny_dataset("cifar10", tmp_path), augment=EVERYTHING, seed=5)
     plain = opened("cifar10", tmp_path, batch_size=3)
     images, _ = joined(finished(plain, plain.val_dataloader()))
-    assert torch.equal(data.probe_batch(4), images[::4])
-    assert torch.equal(data.probe_batch(100), images)
+    assert torch.equal(data.fixed_batch(4)[0], images[::4])
+    assert torch.equal(data.fixed_batch(100)[0], images)
 
 
 @pytest.mark.parametrize(

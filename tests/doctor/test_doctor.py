@@ -61,7 +61,7 @@ def test_planted_zero_gradients_fail(tmp_path, capsys, monkeypatch):
 def test_ranks_that_had_to_give_up_compiling_fail(tmp_path, monkeypatch):
     said = "warning: training without torch.compile, under which torch 2.11 gets the step wrong: x"
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: CompletedProcess([], 0, "", said))
-    *_, finding = check_runs(lambda args: main(["fit", *args]), CPU, 2, tmp_path)
+    *_, finding = check_runs(CPU, 2, tmp_path)
     assert (finding.status, finding.text) == (
         "failed",
         "compiled, torch 2.11 gets the step wrong: x",
@@ -79,7 +79,7 @@ def test_a_resume_that_loses_the_momentum_fails(tmp_path, monkeypatch):
         checkpoint["optimizer_states"][0]["state"].clear()
 
     monkeypatch.setattr(ImageClassifier, "on_load_checkpoint", forgetful)
-    assert next(check_runs(lambda args: main(["fit", *args]), CPU, 1, tmp_path)).status == "failed"
+    assert next(check_runs(CPU, 1, tmp_path)).status == "failed"
 
 
 @pytest.mark.parametrize("limit", [1, 2, 3, 100, 1000, 10**6])

@@ -213,7 +213,7 @@ def test_sites_under_different_policies_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("format_version", 2, "newer than this orthores"),
+        ("format_version", 99, "newer than this orthores"),
         ("policy", None, "policy is missing"),
         ("policy", "Ortho", "unknown policy"),
         ("policy", "Linear", "do not fit .* unexpected"),

@@ -13,6 +13,7 @@ import orthores
 from orthores.cli import main
 from orthores.errors import InputError
 from orthores.policies import Linear
+from orthores.storage.files import with_checksum
 from orthores.training import LanguageModel
 from tests.commands import (
     ROOT,
@@ -245,9 +246,8 @@ def test_a_pretrained_model_trains_with_its_tokenizer_and_outlives_its_source(
     assert f"{result['val_loss']:.4f}"[:-1] in shown
 
     description = json.loads((tmp_path / "export/orthores.json").read_text("utf-8"))
-    del description["checksum"]
     description["architecture"]["config"] = None
-    (tmp_path / "export/orthores.json").write_text(json.dumps(description))
+    (tmp_path / "export/orthores.json").write_text(json.dumps(with_checksum(description)))
     with pytest.raises(InputError, match="never downloaded"):
         orthores.load(tmp_path / "export")
 

@@ -68,20 +68,6 @@ def test_a_cut_character_is_one_replacement(tmp_path, encoding, cut):
         assert text_of(opened("text", tmp_path)) == f"{TEXT}\ufffd\ufffd"
 
 
-def test_an_entry_that_counted_valid_replacements_is_counted_again(tmp_path, monkeypatch):
-    path, cache = tmp_path / "a.txt", tmp_path / "cache"
-    path.write_bytes(f"\ufffd{TEXT}".encode() + b"\xff")
-    with pytest.warns(UserWarning):
-        opened("text", path, cache_dir=str(cache))
-    (record,) = cache.rglob("*.json")
-    entry = json.loads(record.read_text()) | {"replaced": {str(path): 2}}
-    del entry["exact"], entry["checksum"], entry["format_version"]  # as a release wrote it
-    record.write_text(json.dumps(entry))
-    monkeypatch.delattr(token_cache.TokenCache, "_tokenise")
-    with pytest.warns(UserWarning, match=r"a\.txt: 1 character"):
-        assert text_of(opened("text", path, cache_dir=str(cache))) == f"\ufffd{TEXT}\ufffd"
-
-
 @pytest.mark.parametrize(
     ("first", "second", "use"),
     [

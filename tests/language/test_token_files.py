@@ -46,7 +46,7 @@ def test_training_windows_follow_from_the_seed_and_the_epoch(counting):
 def test_validation_has_each_target_once(counting, ranks, cap):
     data = opened("tokens", counting, vocab_size=1003, batch_size=2 * ranks, val_tokens=cap)
     data.plan_batches(ranks)
-    sampler, seen = data.eval_sampler("val"), []
+    sampler, seen = data._eval_sampler("val"), []
     for rank in range(ranks):
         object.__setattr__(sampler, "rank", rank)
         for indices in sampler:

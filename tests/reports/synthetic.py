@@ -16,6 +16,7 @@ def write_run(
     folder, policy="Linear", seed=0, score=50.0, *, status="done", settings=(), sites=(), peak=200
 ):
     """The stream norm is 1 + t exp(1 - t) with t = step / peak; without a peak it is flat."""
+    defaults = getattr(settings, "defaults", {})
     settings = {
         "seed_everything": seed,
         "model.arch": "vit_nano",
@@ -39,6 +40,7 @@ def write_run(
         "images_per_second": 100.0 + seed,
         "data_complete": True,
         "settings": settings,
+        "defaults": defaults,
     }
     folder.mkdir(parents=True)
     (folder / "result.json").write_text(json.dumps(result))

@@ -6,15 +6,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from orthores.cli.parsing import parse_config
 from orthores.reports import write_report
 from orthores.reports.comparison import paired_difference
 from orthores.reports.discovery import read_comparison
 from orthores.reports.score_tables import other_scores_table, score_table
-from orthores.runs.experiment import build_experiment
 from orthores.scores import Score
 from orthores.storage.source import Source, write_source
-from tests.commands import VIT, fit, flags
+from tests.commands import VIT, experiment_of, fit, flags
 from tests.reports.synthetic import amend, judge_by, write_manifest, write_run
 from tests.reports.test_scores import rows_of, scores
 
@@ -23,7 +21,7 @@ def with_code(folder, *texts, time=0):
     """A run that had these versions of net.py in turn."""
     sources = [Source.of({"net.py": text.encode()}) for text in texts]
     for source in sources:
-        write_source(folder / "source", source, sources[0].id)
+        write_source(folder / "source", source)
     (folder / "launches.json").write_text(json.dumps([{"time": f"2026-01-0{time}"}]))
     return amend(folder, own_code=sources[0].digests, sources=[source.id for source in sources])
 
@@ -129,7 +127,7 @@ def test_between_tokenizers_the_difference_is_in_bits_per_byte(tmp_path):
 
 
 def basis_of(*args):
-    return build_experiment(parse_config("fit", list(args)), weights=False).summary.basis
+    return experiment_of(*args, weights=False).summary.basis
 
 
 def test_a_text_is_known_under_any_tokenizer_unless_a_cap_cuts_it_elsewhere(tmp_path):

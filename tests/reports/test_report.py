@@ -102,7 +102,7 @@ def test_a_folder_of_sweeps_keeps_them_apart(tmp_path):
 
 @pytest.mark.parametrize(
     ("manifest", "message"),
-    [(None, "no runs"), ("[", "damaged"), (json.dumps({"format_version": 2}), "upgrade")],
+    [(None, "no runs"), ("[", "damaged"), (json.dumps({"format_version": 99}), "upgrade")],
 )
 def test_bad_folders(tmp_path, capsys, manifest, message):
     if manifest:

@@ -6,12 +6,12 @@ import statistics
 import pytest
 from scipy import stats
 
-from orthores.cli.fit import check_fit
 from orthores.reports.discovery import read_comparison
 from orthores.reports.paper.option_figures import pearson
 from orthores.reports.paper.study_tables import study_tables
 from orthores.reports.score_tables import score_table
 from orthores.reports.table import Table, to_csv, to_latex
+from tests.commands import experiment_of
 from tests.reports.synthetic import write_manifest, write_run
 
 
@@ -107,7 +107,9 @@ def test_models_by_data_sets(tmp_path):
 
 @pytest.fixture(scope="module")
 def recipe():
-    return check_fit(["--config", "configs/recipes/vit_cifar10.yaml"], load_data=False).settings
+    return experiment_of(
+        "--config=configs/recipes/vit_cifar10.yaml", open_data=False, weights=False
+    ).settings
 
 
 @pytest.mark.parametrize(
@@ -135,7 +137,7 @@ def recipe():
     ],
 )
 def test_published_value_needs_the_papers_recipe(tmp_path, recipe, change, published):
-    write_run(tmp_path / "run", "Orthogonal", settings=recipe | change)
+    write_run(tmp_path / "run", "Orthogonal", settings=recipe.updated(change))
     assert scores(tmp_path)["Orthogonal"].get("Published mean") == published
 
 
@@ -146,8 +148,8 @@ def test_published_value_needs_the_papers_recipe(tmp_path, recipe, change, publi
 def test_published_value_needs_batch_norm_over_the_whole_batch(
     tmp_path, ranks, device_batch, synchronised, shown
 ):
-    settings = check_fit(
-        ["--config", "configs/recipes/resnetv2_cifar10.yaml"], load_data=False
+    settings = experiment_of(
+        "--config=configs/recipes/resnetv2_cifar10.yaml", open_data=False, weights=False
     ).settings
     settings |= {"plan.world_size": ranks, "plan.device_batch": device_batch}
     settings["trainer.sync_batchnorm"] = synchronised

@@ -4,8 +4,6 @@ import csv
 import json
 import re
 
-import pytest
-
 from orthores import load_runs
 from orthores.reports.discovery import read_comparison
 from orthores.reports.paper.option_figures import option_plots
@@ -14,7 +12,7 @@ from orthores.reports.score_figures import curve_figure
 from orthores.reports.score_tables import arm_table, other_scores_table, run_table, score_table
 from orthores.reports.table import to_csv, to_latex, to_markdown
 from orthores.scores import Score
-from orthores.storage.run_folder import RunFolder
+from tests.commands import result_of
 from tests.reports.synthetic import amend, judge_by, write_manifest, write_run
 
 MAE, FIT = Score("mae", "min", decimals=3), Score("r2", "max", label="R²", summary="last")
@@ -115,8 +113,11 @@ def test_an_option_at_its_default_is_shown_by_its_value(tmp_path):
     assert list(load_runs(tmp_path).results["model.pool"][1:3]) == ["cls", "mean"]
 
     write_manifest(tmp_path, "t", [("c", "", "c", 0), ("b", "", "b", 1)])
-    assert any("study asks for: model.pool" in w for w in read_comparison(tmp_path).all_warnings())
     manifest = json.loads((tmp_path / "sweep.json").read_text())
+    for entry in manifest["runs"]:
+        entry["settings"] = result_of(tmp_path / "a_released")["settings"]
+    (tmp_path / "sweep.json").write_text(json.dumps(manifest))
+    assert any("study asks for: model.pool" in w for w in read_comparison(tmp_path).all_warnings())
     manifest["runs"][0]["settings"]["model.pool"] = "mean"
     (tmp_path / "sweep.json").write_text(json.dumps(manifest))
     comparison = read_comparison(tmp_path)
@@ -124,30 +125,11 @@ def test_an_option_at_its_default_is_shown_by_its_value(tmp_path):
     assert arm_table(comparison).rows[1]["Other differences"] == "model.pool=cls"
 
 
-def test_seeds_with_other_defaults_get_a_warning(tmp_path):
+def test_runs_with_other_defaults_are_not_seeds_of_one_arm(tmp_path):
     for seed, hidden in enumerate([64, 128]):
         amend(write_run(tmp_path / str(seed), seed=seed), defaults={"model.hidden": hidden})
-    (warning,) = read_comparison(tmp_path).warnings
-    assert "different defaults for model.hidden" in warning
-
-
-@pytest.mark.parametrize(("note", "warned"), [(None, True), ("patches are skipped", False)])
-def test_unequal_work_is_named_beside_the_speeds(tmp_path, note, warned):
-    amend(write_run(tmp_path / "l"), speed_note="patches are skipped")
-    amend(write_run(tmp_path / "m", "Mine"), speed_note=note)
-    comparison = read_comparison(tmp_path)
-    why = "in Linear, patches are skipped; in Mine, nothing is skipped"
-    assert (why in score_table(comparison).caption) == warned
-    assert (why in "".join(comparison.warnings)) == warned
-
-
-def test_a_run_of_today_skips_nothing_and_one_of_the_first_release_does_not_say(tmp_path):
-    amend(write_run(tmp_path / "l"), speed_note="patches are skipped")
-    other = write_run(tmp_path / "m", "Mine")
-    assert not read_comparison(tmp_path).warnings
-    amend(other, scores=RunFolder(other).read_result()["scores"])
-    (warning,) = read_comparison(tmp_path).warnings
-    assert "in Mine, nothing is skipped" in warning
+    arms = {row["Arm"]: row["n"] for row in score_table(read_comparison(tmp_path)).rows}
+    assert arms == {"model.hidden=64": 1, "model.hidden=128": 1}
 
 
 def test_damaged_scores_leave_the_run_out(tmp_path):

@@ -18,7 +18,7 @@ from orthores.residual.policy import arguments_of
 from orthores.runs import sharded_strategy
 from orthores.runs.sharded_strategy import ENTRYWISE, ShardedStrategy
 from orthores.training import Task
-from orthores.training.blocks import find_blocks
+from orthores.training.groups import find_blocks
 from tests.commands import LOOPBACK, forked, free_port, status_of
 from tests.residual.test_contract import CASES, moved
 from tests.tiny import ALL_OVERLAYS

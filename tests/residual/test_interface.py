@@ -29,7 +29,7 @@ from orthores.policies import (
     Switch,
     Update,
 )
-from orthores.residual.inventory import policy_parameters
+from orthores.residual.site import policy_parameters
 from orthores.statistics import update_cos
 from orthores.training.optimization import build_optimizer, restart_steps
 from orthores.training.schedules import RunLength

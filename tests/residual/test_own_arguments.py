@@ -6,10 +6,10 @@ from typing import Literal
 
 import pytest
 
-from orthores.cli.parsing import parse_config
 from orthores.errors import InputError
 from orthores.policies import Linear, Policy, Stochastic
 from orthores.residual.spec import from_spec, reloadable_spec, to_spec
+from tests.commands import config_of
 from tests.tiny import tiny_model
 
 
@@ -32,7 +32,7 @@ class Mine(Policy):
 def configured(tmp_path, arguments):
     policy = f"{{class_path: {__name__}.Mine, init_args: {{{arguments}}}}}"
     (tmp_path / "a.yaml").write_text(f"model.policy: {policy}")
-    return from_spec(parse_config("fit", [f"--config={tmp_path}/a.yaml"])["model"]["policy"])
+    return config_of(f"--config={tmp_path}/a.yaml").policy
 
 
 @pytest.mark.parametrize(
@@ -55,9 +55,9 @@ def test_arguments_survive_a_config_and_an_export(tmp_path, text, expected):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("mode: hrad", "mode: expected 'soft' or 'hard'"),
+        ("mode: hrad", "mode: expected one of soft, hard"),
         ("limit: abc", "limit: expected a number"),
-        ("on: flase", "on: expected bool"),
+        ("on: flase", "on: expected true or false"),
         ("weights: [1, x]", "weights: expected a number"),
         ("by_block: {first: 1}", "whole numbers as keys"),
         ("bare: {0: 1}", "annotate the option"),

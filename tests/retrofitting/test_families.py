@@ -83,7 +83,8 @@ def test_inference_alone_gives_what_the_first_release_declared(family, monkeypat
         return [(info.name, info.width, info.feature_dim, info.causal) for info in infos]
 
     declared = sites()
-    monkeypatch.setattr(registry, "_RELEASED", {})
+    monkeypatch.setattr(registry, "_TIMM", {})
+    monkeypatch.setattr(registry, "_TRANSFORMERS", {})
     assert sites() == declared
 
 

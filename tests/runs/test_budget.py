@@ -2,10 +2,8 @@
 
 import pytest
 
-from orthores.cli.parsing import parse_config
 from orthores.runs import budget
-from orthores.runs.experiment import build_experiment
-from tests.commands import VIT, fit, output, refusal, result_of, tables_of
+from tests.commands import VIT, experiment_of, fit, output, refusal, result_of, tables_of
 from tests.language.samples import TINY
 
 SHORT = [*TINY, "--data.val_tokens=64"]  # 8 steps of 64 tokens, unless a budget follows
@@ -14,7 +12,7 @@ PARAMETERS = (256 + 8 + 1) * 16 + 2 * (12 * 16 + 2) * 16
 
 
 def steps(*flags):
-    return build_experiment(parse_config("fit", [*SHORT, *flags]), weights=False).length.steps
+    return experiment_of(*SHORT, *flags, weights=False).length.steps
 
 
 def test_the_last_length_counts():
@@ -51,7 +49,7 @@ def test_a_budget_is_the_run_of_so_many_steps_and_can_be_extended(tmp_path, caps
     assert fit(run, f"--config={run}/config.yaml")["steps"] == 4
     with monkeypatch.context() as edited:
         edited.setattr(budget, "backbone_size", lambda net: 2 * PARAMETERS)
-        assert "its budget gives: 4 -> 8" in refusal(capsys, "fit", *command, "--run_dir", run)
+        assert "its epochs give: 4 -> 8" in refusal(capsys, "fit", *command, "--run_dir", run)
     assert "--extend true" in refusal(
         capsys, "fit", *SHORT, "--budget.tokens=384", "--run_dir", run
     )
@@ -69,5 +67,7 @@ def test_what_is_no_length_is_refused(tmp_path, capsys):
     assert "less than one step" in refusal(capsys, "describe", *SHORT, "--budget.tokens=9")
     assert "above 0" in refusal(capsys, "describe", *SHORT, "--budget.flops=0")
     (tmp_path / "both.yaml").write_text("budget.tokens: 1e3\ntrainer.max_steps: 5\n")
-    message = refusal(capsys, "describe", *SHORT, "--config", tmp_path / "both.yaml")
+    message = refusal(
+        capsys, "describe", "--data.name=python_docs", "--config", tmp_path / "both.yaml"
+    )
     assert "both.yaml" in message and "the only length" in message

@@ -136,7 +136,12 @@ def test_a_run_of_the_release_can_be_extended(tmp_path):
     folder = shutil.copytree(ROOT / "tests/samples/run_v1", tmp_path / "run")
     steps = result_of(folder)["total_steps"]
     longer = ["--trainer.max_epochs=9", f"--trainer.max_steps={steps + 1}", "--extend=true"]
-    assert fit(folder, f"--ckpt_path={folder}/checkpoints/last.ckpt", *longer)["steps"] == steps + 1
+    assert (
+        fit(
+            folder, f"--ckpt_path={folder}/checkpoints/last.ckpt", *longer, "--new_if_edited=false"
+        )["steps"]
+        == steps + 1
+    )
 
 
 def test_only_a_callback_that_logs_may_be_added(tmp_path, capsys):

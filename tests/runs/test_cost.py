@@ -7,7 +7,7 @@ import torch
 
 from orthores.models.cost import forward_flops
 from orthores.policies import HyperConnections, Linear
-from orthores.runs.devices import peak_memory, reset_peak_memory
+from orthores.runs.hardware import peak_memory, reset_peak_memory
 from tests.commands import VIT, fit, output, tables_of, weights_of
 from tests.language.samples import TINY
 from tests.tiny import tiny_gpt, token_ids

@@ -3,6 +3,7 @@
 The SLURM variables are those of a real SLURM 22.05 on one node.
 """
 
+import dataclasses
 import os
 import re
 import subprocess
@@ -14,14 +15,22 @@ import torch
 from lightning.pytorch.utilities import rank_zero_only
 from lightning_utilities.core.rank_zero import rank_zero_only as plain_rank_zero_only
 
-from orthores.cli.parsing import parse_config
 from orthores.data import batch_loader
 from orthores.data.plan import BatchLimits, make_plan
 from orthores.errors import InputError
-from orthores.runs import devices as machine
+from orthores.runs import hardware as machine
 from orthores.runs.hardware import resolve_hardware
-from orthores.runs.opening import idle_hardware
-from tests.commands import ROOT, VIT, fit, python, refusal, slurm_task, srun
+from orthores.runs.progress import idle_hardware
+from tests.commands import (
+    ROOT,
+    VIT,
+    config_of,
+    fit,
+    python,
+    refusal,
+    slurm_task,
+    srun,
+)
 
 SRUN = slurm_task(3, 8)
 ALLOCATION = {
@@ -47,7 +56,7 @@ WAYS = {
 
 @pytest.fixture(scope="module")
 def defaults():
-    return parse_config("fit", [])["trainer"]
+    return config_of().trainer
 
 
 @pytest.fixture
@@ -64,7 +73,7 @@ def resolve(monkeypatch, defaults):
     def resolved(variables, visible=8, **options):
         os.environ.update(variables)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
-        return resolve_hardware(defaults | options)
+        return resolve_hardware(dataclasses.replace(defaults, **options))
 
     return resolved
 

@@ -39,6 +39,6 @@ def test_replaced_and_abandoned_shards_go_but_not_a_note_among_them(tmp_path):
     (shards / "note.txt").write_text("mine")
     (run / "checkpoints/best.ckpt").unlink()
     longer = ["--trainer.max_steps=3", "--trainer.devices=1", "--extend=true"]
-    fit(run, f"--config={run}/config.yaml", *longer)
+    fit(run, f"--config={run}/config.yaml", *longer, "--new_if_edited=false")
     assert not abandoned.exists()
     assert [path.name for path in shards.iterdir()] == ["note.txt"]

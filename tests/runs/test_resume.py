@@ -107,7 +107,7 @@ def stopped(_stopped, tmp_path):
         ("--trainer.max_epochs=9", "trainer.max_epochs: 2 -> 9"),
         ("--seed_everything=1", "seed_everything: 0 -> 1"),
         ("--model.policy.scope=global", 'model.policy.scope: "feature" -> "global"'),
-        ("--data.split_seed=1", "data.fingerprint"),
+        ("--data.split_seed=1", "data.split_seed: 0 -> 1"),
         ("--data.batch_size=8", "data.batch_size: 16 -> 8"),
     ],
 )

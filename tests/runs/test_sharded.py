@@ -16,7 +16,7 @@ import orthores
 from orthores.cli import main
 from orthores.errors import InputError
 from orthores.storage.checkpoint import read_checkpoint
-from orthores.storage.checksums import file_checksum
+from orthores.storage.files import file_checksum
 from orthores.training import ImageClassifier
 from tests.commands import (
     RESNET,
@@ -42,7 +42,7 @@ IMAGES += ["--trainer.gradient_clip_val=0.5"]
 
 
 def weights(folder, name="last"):
-    return read_checkpoint(folder / "checkpoints" / f"{name}.ckpt")["state_dict"]
+    return read_checkpoint(folder / "checkpoints" / f"{name}.ckpt").content["state_dict"]
 
 
 def assert_close(folder, reference, tolerance=1e-5):
@@ -137,6 +137,24 @@ def test_damage_to_any_file_is_named(runs, tmp_path, capsys):
         file.write_bytes(whole)
 
 
+@pytest.mark.parametrize("part", ["weights", "optimizer"])
+def test_an_extension_that_a_damaged_shard_stops_leaves_the_run_finished(runs, tmp_path, part):
+    run = shutil.copytree(runs[1], tmp_path / "run")
+    for shard in last(run).parent.glob(f"shards-*/{part}/__1_0.distcp"):
+        shard.write_bytes(shard.read_bytes()[:-50])
+    longer = [*IMAGES, "--trainer.max_epochs=3", "--extend=true"]
+    assert 0 not in sharded(run, *longer, log=tmp_path / "log")
+    said = (tmp_path / "log").read_text()
+    assert "truncated or damaged" in said and "copy best.ckpt" not in said
+    assert result_of(run) == result_of(runs[1])
+    assert (run / "config.yaml").read_text() == (runs[1] / "config.yaml").read_text()
+
+
+def test_its_checkpoint_has_the_witness_of_one_process(runs):
+    one, two = (checkpoint_of(run)["orthores"]["witness"]["sums"] for run in runs)
+    assert two == pytest.approx(one, abs=1e-4)
+
+
 def test_the_index_runs_no_code(runs, tmp_path):
     run = shutil.copytree(runs[1], tmp_path / "run")
     stored = checkpoint_of(run)
@@ -157,7 +175,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path):
     assert (
         "cannot save the checkpoint, perhaps as the disk is full" in (tmp_path / "log").read_text()
     )
-    assert read_checkpoint(last(tmp_path / "run"))["global_step"] == 4
+    assert read_checkpoint(last(tmp_path / "run")).step == 4
 
 
 @pytest.mark.parametrize("kind", ["resnet", "llama"])
@@ -259,6 +277,6 @@ def test_the_stored_sample_opens_whole(tmp_path, capsys):
     recorded = checkpoint_of(run)["orthores"]["validations"][-1]["loss"]
     assert printed(shown, "val_loss") == pytest.approx(recorded, abs=1e-5)
     longer = [f"--config={run}/config.yaml", "--trainer.max_steps=3", "--trainer.devices=1"]
-    fit(run, *longer, "--extend=true")
+    fit(run, *longer, "--extend=true", "--new_if_edited=false")
     fit(tmp_path / "unbroken", *longer)
     assert_close(run, tmp_path / "unbroken")

@@ -13,7 +13,7 @@ from orthores.policies import SiteInfo
 from orthores.runs.logs import BoardLogger
 from orthores.storage.run_folder import RunFolder
 from orthores.training import StreamMonitor
-from orthores.training.transition_marks import TransitionMarks
+from orthores.training.tensorboard_pages import TransitionMarks
 from tests.commands import VIT, assert_same_run, fit, flags, marks_of, result_of, start, status_of
 from tests.runs.mishaps import FLAG
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from orthores.runs import writer
+from orthores.runs import checkpointing as writer
 from orthores.training import ImageClassifier
 from tests.commands import VIT, checkpoint_of, fit
 

@@ -24,7 +24,7 @@ from orthores.reports.discovery import read_comparison
 from orthores.reports.representation import representation_table
 from orthores.reports.score_tables import score_table
 from orthores.storage.checkpoint import read_checkpoint
-from orthores.storage.checksums import with_checksum
+from orthores.storage.files import with_checksum
 from orthores.storage.run_folder import RunFolder
 from orthores.storage.sweep_file import write_sweep
 from orthores.storage.tables import append_rows, read_table, record_of
@@ -84,10 +84,11 @@ ROUNDED = {"delimiter": ";", "digits": 9, "encoding": "utf-8-sig"}
 def originals(tmp_path_factory):
     """A sweep of one finished run, its export, and the same run stopped at step 6 of 8."""
     root = tmp_path_factory.mktemp("originals")
-    settings = fit(root / "sweep/run", *VIT, FLAG)["settings"]
+    result = fit(root / "sweep/run", *VIT, FLAG)
     entry = {"folder": "run", "group": "", "arm": "a", "seed": 0, "overrides": []}
-    described = {"title": "t", "baseline": "a", "varies": [], "warnings": []}
-    write_sweep(root / "sweep", described | {"runs": [entry | {"settings": settings}]})
+    entry |= {"settings": result["settings"], "defaults": result["defaults"]}
+    described = {"title": "t", "baseline": "a", "varies": [], "warnings": [], "tuning": []}
+    write_sweep(root / "sweep", described | {"seeds": [0], "runs": [entry]})
     orthores.save(orthores.load(root / "sweep/run/checkpoints/last.ckpt"), root / "export")
     command = ["fit", *VIT, FLAG, "--run_dir", root / "stopped"]
     assert status_of(start(*command, MISHAP="step 6 SIGTERM")) == 143
@@ -117,6 +118,10 @@ def same(one, other):
     return one == other
 
 
+def checkpointed(path):
+    return read_checkpoint(path).content
+
+
 def reported(sweep):
     """All that a report is made of."""
     comparison = read_comparison(sweep)
@@ -137,7 +142,7 @@ def exported(folder):
 @pytest.mark.parametrize(
     ("pattern", "read", "argument"),
     [
-        ("stopped/checkpoints/last.ckpt", read_checkpoint, "stopped/checkpoints/last.ckpt"),
+        ("stopped/checkpoints/last.ckpt", checkpointed, "stopped/checkpoints/last.ckpt"),
         ("export/model.safetensors", exported, "export"),
         ("export/orthores.json", exported, "export"),
         ("sweep/run/config.yaml", read_yaml, "sweep/run/config.yaml"),
@@ -297,12 +302,13 @@ def test_one_changed_digit_is_noticed(root):
         assert fit(run, *VIT, FLAG)["val_acc1_best5"] == true
 
 
-def test_every_key_of_a_released_result_may_be_missing(root, capsys):
+def test_a_result_that_lacks_a_key_is_not_trusted(root, capsys):
     run = root / "sweep/run"
     whole = {key: value for key, value in result_of(run).items() if key != "checksum"}
     refused = set()
     for key in whole:
-        (run / "result.json").write_text(json.dumps({k: whole[k] for k in whole if k != key}))
+        lacking = with_checksum({k: whole[k] for k in whole if k != key})
+        (run / "result.json").write_text(json.dumps(lacking))
         assert read_comparison(root / "sweep").groups
         with warnings.catch_warnings(record=True):
             if RunFolder(run).trusted_result() is None:

@@ -3,13 +3,11 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 import torch
 
 import orthores
 from orthores.cli import main
-from orthores.formats.text.token_cache import TokenCache
 from orthores.huggingface import load_rule
 from orthores.policies import Fade, LayerScale, Linear
 from orthores.reports.discovery import read_comparison
@@ -21,8 +19,6 @@ SAMPLES = ROOT / "tests/samples"
 TEXT = SAMPLES / "text_v1"
 EXPECTED = json.loads((TEXT / "expected.json").read_text())
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*has been edited since")
-
 
 @pytest.mark.parametrize("stored", ["export", "run/checkpoints/last.ckpt"])
 def test_a_stored_language_model_gives_its_logits_and_knows_its_alphabet(stored, capsys):
@@ -33,28 +29,18 @@ def test_a_stored_language_model_gives_its_logits_and_knows_its_alphabet(stored,
 
 
 def test_a_stored_language_run_with_two_optimizers_continues(tmp_path):
-    folder = shutil.copytree(TEXT / "run", tmp_path / "run")
+    folder = shutil.copytree(TEXT / "run", tmp_path / EXPECTED["folder"])
     command = [f"--config={folder}/config.yaml", f"--data.root={TEXT}/text.txt"]
-    result = fit(folder, *command)
+    result = fit(folder, *command, "--new_if_edited=false")
     assert json.loads((folder / "launches.json").read_text())[-1]["from_step"] == 6
     losses = [loss for _, loss in tables_of(folder)["train/loss"]]
     assert losses == pytest.approx(EXPECTED["losses"], rel=1e-3)  # Muon computes in bfloat16
     assert result["val_loss"] == pytest.approx(EXPECTED["val_loss"], rel=1e-3)
-    assert main(["fit", *command, f"--trainer.default_root_dir={tmp_path}"]) == 0
-    assert (tmp_path / EXPECTED["folder"]).is_dir()
-
-
-def test_stored_tokens_are_read_from_the_cache(tmp_path, monkeypatch):
-    # An entry's name depends on the text's place and time, so the samples are named by kind.
-    def entry(self, files, kind):
-        return self.folder / ("alphabet" if kind == "alphabet" else "tokenised")
-
-    monkeypatch.setattr(TokenCache, "_entry", entry)
-    cache = TokenCache(shutil.copytree(TEXT / "cache", tmp_path / "cache"), "text")
-    vocabulary = cache.characters_of([])
-    shard, _ = cache.tokenised([], vocabulary)
-    ids = np.fromfile(shard.path, shard.dtype).tolist()
-    assert vocabulary.decode(ids) == (TEXT / "text.txt").read_text("utf-8")
+    found = orthores.fit(
+        folder / "config.yaml",
+        {"data.root": TEXT / "text.txt", "trainer.default_root_dir": tmp_path},
+    )
+    assert found.folder == folder
 
 
 def test_a_stored_rule_has_its_parameters_and_its_step():

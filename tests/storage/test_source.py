@@ -1,16 +1,13 @@
-"""Which files a run stores, their archives, and what counts as an edit."""
+"""The archives of a run's source, and what counts as an edit."""
 
 import ast
 import hashlib
 import shutil
-import sys
 import zipfile
 
 import pytest
 
 from orthores.errors import InputError
-from orthores.storage import edits
-from orthores.storage.edits import current_source
 from orthores.storage.source import Source, read_source, write_source
 from tests.commands import ROOT
 
@@ -18,53 +15,10 @@ SAMPLE = ROOT / "tests/samples/source_v1"
 FIRST, SECOND = "5c3bbc3a4f2dad78", "c9d6df41dcf54679"
 
 
-def write(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
-
-
-@pytest.fixture
-def project(tmp_path, monkeypatch):
-    """The working folder, and nothing else of the user's."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [])
-    monkeypatch.setattr(edits, "_imported_files", dict)
-    return tmp_path
-
-
-def test_the_whole_package_and_the_users_source_are_stored_and_nothing_else(project):
-    own = {"mine.py": "A = 1", "never/imported/deep.py": "B = 2"}
-    others = ["notes.txt", ".env", "data/x.npy", ".git/hook.py", "env/pyvenv.cfg", "env/bin/a.py"]
-    write(project, own | dict.fromkeys([*others, "build/orthores/old.py"], ""))
-    (project / "loop").symlink_to(project)
-    source, left_out = current_source()
-    write_source(project / "kept", source)
-
-    (path,) = (project / "kept").iterdir()
-    package = {p.relative_to(ROOT / "src").as_posix(): p for p in ROOT.glob("src/orthores/**/*.py")}
-    expected = {name: file.read_bytes() for name, file in package.items()}
-    expected |= {name: text.encode() for name, text in own.items()}
-    with zipfile.ZipFile(path) as archive:
-        assert {name: archive.read(name) for name in archive.namelist()} == expected
-    assert not left_out and path.stat().st_size < 1_000_000
-
-
-def test_a_module_imported_from_outside_the_path_is_stored(tmp_path, monkeypatch):
-    write(tmp_path, {"elsewhere/__init__.py": "A = 1"})
-    with monkeypatch.context() as briefly:
-        briefly.syspath_prepend(tmp_path)
-        __import__("elsewhere")
-    files = current_source()[0].files
-    del sys.modules["elsewhere"]
-    assert files["elsewhere/__init__.py"] == b"A = 1"
-    assert not [name for name in files if name.startswith(("torch", "json", "pytest"))]
-
-
-def test_a_file_over_the_limit_is_named_and_costs_no_other_its_place(project):
-    write(project, {"generated.py": "0," * (2 << 20), "mine.py": ""})
-    source, left_out = current_source()
-    assert left_out == ["generated.py"] and "mine.py" in source.files
+def test_an_archive_gives_back_its_files(tmp_path):
+    source = Source.of({"mine.py": b"A = 1\r\n", "parts/__init__.py": "# Läufe".encode("latin-1")})
+    write_source(tmp_path, source)
+    assert read_source(tmp_path, source.id) == source
 
 
 OLD = 'def f(x):\n    return x + "#1"\n'

@@ -12,7 +12,7 @@ from orthores.reports import draw_figure, write_report
 from orthores.scores import Score
 from tests.commands import output, refusal
 from tests.reports.synthetic import amend, judge_by, write_run
-from tests.studies.test_tune import bench, settings_in  # noqa: F401
+from tests.studies.test_tune import CODE, bench, settings_in  # noqa: F401
 
 STUDY = """
 ladder: {s: {model.width: 1}, m: {model.width: 4}, l: {model.width: 16}, xl: {model.width: 64}}
@@ -37,7 +37,7 @@ def finish(run):
     loss = 1 + (width**2 * (1.5 if depth == 2 else 1)) ** -0.1 + 1e-4 * (miss**2 + run.seed % 2)
     judge_by(write_run(run.folder, "Linear", run.seed), {Score("loss", "min"): (9, loss)})
     costs = {"flops": 10**9 * width**2, "seconds_per_step": depth * width**2, "parameters": width}
-    amend(run.folder, settings=settings, units_per_step=64, **costs)
+    amend(run.folder, settings=settings, own_code=CODE, units_per_step=64, **costs)
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def ladder(bench, monkeypatch):  # noqa: F811
     bench.study.write_text(STUDY)
     bench.finish = finish
     monkeypatch.setattr(
-        sweep, "count_parameters", lambda args, load_data: settings_in(args)["model.width"]
+        sweep.Checker, "count_parameters", lambda _, args: settings_in(args)["model.width"]
     )
     return bench
 

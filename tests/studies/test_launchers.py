@@ -10,17 +10,17 @@ import time
 import pytest
 
 from orthores.cli import sweep
-from orthores.config.identity import Identity
+from orthores.config.identity import Settings
 from orthores.data import batch_loader
 from orthores.errors import InputError
 from orthores.storage.run_folder import RunFolder
 from orthores.studies import local, slurm
-from orthores.studies.plan import plan_sweep
+from orthores.studies.plan import CheckedRun, plan_sweep
 from orthores.studies.study import read_study
 
 STAND_IN = """
 import json, os, pathlib, signal, sys, time
-folder = pathlib.Path(sys.argv[1])
+folder = pathlib.Path(sys.argv[sys.argv.index("--run_dir") + 1])
 folder.mkdir(parents=True, exist_ok=True)
 arm = folder.parent.name
 
@@ -47,22 +47,18 @@ if arm == "slow" and not (folder / "result.json").exists():
     sys.exit(1)
 leave("done", 0)
 """
+PROGRAM = [sys.executable, "-c", STAND_IN]
 
 
 @pytest.fixture
-def plan(tmp_path, monkeypatch):
-    for launcher in local, slurm:
-        monkeypatch.setattr(
-            launcher, "fit_command", lambda run: [sys.executable, "-c", STAND_IN, str(run.folder)]
-        )
-
+def plan(tmp_path):
     def plan(*arms, devices=1):
         lines = [f"  {arm}: {{model.width: {index}}}\n" for index, arm in enumerate(arms)]
         (tmp_path / "study.yaml").write_text("arms:\n" + "".join(lines))
         return plan_sweep(
             read_study(tmp_path / "study.yaml"),
             tmp_path / "out",
-            lambda args, load_data: Identity({"args": args, "plan.world_size": devices}, {}),
+            lambda args: CheckedRun(Settings({"args": args, "plan.world_size": devices})),
             size_of=len,
         )
 
@@ -83,8 +79,8 @@ def when_ready(run, action):
 
 def test_one_failure_does_not_stop_the_rest(plan, capsys, monkeypatch):
     planned = plan("crash", "fine")
-    assert local.run_locally(planned.runs, jobs=None, gpus=[]) == 0
-    assert [run.result()["status"] for run in planned.runs] == ["new", "done"]
+    assert local.run_locally(planned.runs, program=PROGRAM, jobs=None, gpus=[]) == 0
+    assert [run.result().status for run in planned.runs] == ["new", "done"]
     monkeypatch.setattr(sweep, "report_on", lambda folder: None)
     assert sweep._conclude(planned) == 1
     printed = capsys.readouterr()
@@ -100,9 +96,11 @@ def test_jobs_spread_over_the_gpus_and_cores(plan, monkeypatch, devices, jobs, s
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr(local, "usable_cores", lambda: 24)
     runs = plan(*"abcd"[: len(shares)], devices=devices).runs
-    local.run_locally(runs, jobs=jobs, gpus=["4", "5", "6", "7"])
-    assert [run.result()["CUDA_VISIBLE_DEVICES"] for run in runs] == shares
-    assert {run.result()["OMP_NUM_THREADS"] for run in runs} == {str(24 // devices // len(shares))}
+    local.run_locally(runs, program=PROGRAM, jobs=jobs, gpus=["4", "5", "6", "7"])
+    assert [run.result().entries["CUDA_VISIBLE_DEVICES"] for run in runs] == shares
+    assert {run.result().entries["OMP_NUM_THREADS"] for run in runs} == {
+        str(24 // devices // len(shares))
+    }
 
 
 def test_jobs_share_a_containers_quota_and_not_its_hosts_cores(plan, monkeypatch, tmp_path):
@@ -111,8 +109,8 @@ def test_jobs_share_a_containers_quota_and_not_its_hosts_cores(plan, monkeypatch
     monkeypatch.setattr(batch_loader, "_CPU_QUOTA", tmp_path / "cpu.max")
     (tmp_path / "cpu.max").write_text("800000 100000\n")
     runs = plan("a", "b").runs
-    local.run_locally(runs, jobs=2, gpus=[])
-    assert [run.result()["OMP_NUM_THREADS"] for run in runs] == ["4", "4"]
+    local.run_locally(runs, program=PROGRAM, jobs=2, gpus=[])
+    assert [run.result().entries["OMP_NUM_THREADS"] for run in runs] == ["4", "4"]
 
 
 def test_ctrl_c_saves_the_running_and_starts_no_more(plan):
@@ -120,17 +118,17 @@ def test_ctrl_c_saves_the_running_and_starts_no_more(plan):
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         when_ready(slow, lambda *_: os.kill(os.getpid(), signal.SIGINT))
-        assert local.run_locally([slow, waiting], jobs=1, gpus=[]) == signal.SIGINT
+        assert local.run_locally([slow, waiting], program=PROGRAM, jobs=1, gpus=[]) == signal.SIGINT
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
         signal.signal(signal.SIGINT, handler)
-    assert (slow.result()["status"], waiting.result()["status"]) == ("interrupted", "new")
+    assert (slow.result().status, waiting.result().status) == ("interrupted", "new")
 
 
 def test_a_run_that_is_stopped_while_it_starts_has_not_failed(plan, capsys):
     (starting,) = plan("starting").runs
     when_ready(starting, lambda: os.kill(os.getpid(), signal.SIGTERM))
-    assert local.run_locally([starting], jobs=1, gpus=[]) == signal.SIGTERM
+    assert local.run_locally([starting], program=PROGRAM, jobs=1, gpus=[]) == signal.SIGTERM
     assert "starting/seed_0: stopped before it began" in capsys.readouterr().out
 
 
@@ -139,7 +137,7 @@ def test_a_second_ctrl_c_kills(plan, capsys):
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         when_ready(stuck, lambda: os.kill(os.getpid(), signal.SIGINT))
-        local.run_locally([stuck], jobs=1, gpus=[])
+        local.run_locally([stuck], program=PROGRAM, jobs=1, gpus=[])
     finally:
         signal.signal(signal.SIGINT, handler)
     assert "killed by SIGKILL" in capsys.readouterr().out
@@ -152,8 +150,8 @@ def test_a_job_out_of_time_saves_and_is_requeued(plan):
     executor = slurm.create_executor(planned.out, resources, cluster="local")
     # As SLURM does, warn every process of the job. The stand-in finishes only after a save.
     when_ready(slow, lambda job, fit: [os.kill(pid, signal.SIGUSR2) for pid in (fit, job)])
-    assert slurm.run_on_cluster(planned.runs, executor, jobs=None) == 0
-    assert (slow.result()["status"], crash.result()["status"]) == ("done", "new")
+    assert slurm.run_on_cluster(planned.runs, executor, program=PROGRAM, jobs=None) == 0
+    assert (slow.result().status, crash.result().status) == ("done", "new")
 
 
 def test_a_job_fails_when_its_fit_does(tmp_path):
@@ -212,13 +210,13 @@ def test_arms_may_differ_in_their_data_alone_before_it_is_opened(tmp_path):
 
     def planned(*overrides):
         study = read_study(tmp_path / "study.yaml")
+        checker = sweep.Checker(here=False, has_begun=False)
         return plan_sweep(
             study,
             tmp_path,
-            lambda *_, **__: Identity({}, {}),
+            checker.check,
             size_of=len,
-            overrides=overrides,
-            load_data=False,
+            overrides=["--data.name", "folder", *overrides],
         )
 
     assert (len(planned().runs), planned().warnings) == (2, [])
@@ -235,8 +233,8 @@ def test_the_last_run_of_a_sweep_gets_the_threads_of_the_others(plan, monkeypatc
     folder.last.touch()
     folder.add_launch({"hardware": {"threads": 3}})
     for run in new, begun:
-        local.run_locally([run], jobs=2, gpus=[])
-    assert [run.result()["OMP_NUM_THREADS"] for run in (new, begun)] == ["12", "3"]
+        local.run_locally([run], program=PROGRAM, jobs=2, gpus=[])
+    assert [run.result().entries["OMP_NUM_THREADS"] for run in (new, begun)] == ["12", "3"]
 
 
 def test_a_run_that_is_still_live_is_waited_for(plan, capsys, monkeypatch):
@@ -257,8 +255,8 @@ def test_a_run_that_is_still_live_is_waited_for(plan, capsys, monkeypatch):
             collect(active, progress)
 
         monkeypatch.setattr(local, "_collect", poll)
-        local.run_locally([run], jobs=1, gpus=[])
-    assert polls[:2] == [0, 0] and run.result()["status"] == "done"
+        local.run_locally([run], program=PROGRAM, jobs=1, gpus=[])
+    assert polls[:2] == [0, 0] and run.result().status == "done"
     assert capsys.readouterr().out.count("wait for live/seed_0") == 1
 
 

@@ -7,7 +7,7 @@ import torch
 import yaml
 
 import orthores
-from orthores.cli import main
+from orthores.cli import main, sweep
 from orthores.config.reading import shipped_configs
 from orthores.reports.paper.published import _rows, published_score
 from orthores.studies.study import read_study
@@ -42,7 +42,8 @@ def test_every_other_study_file_can_be_read():
 @pytest.mark.parametrize("name", STUDIES)
 def test_dry_run_and_published_values(name, tmp_path, capsys, monkeypatch):
     plans = []
-    monkeypatch.setattr("orthores.cli.sweep.refuse_changed_runs", plans.append)
+    show = sweep._print_commands
+    monkeypatch.setattr(sweep, "_print_commands", lambda plan: [plans.append(plan), show(plan)])
     monkeypatch.chdir(tmp_path)
     assert main(["sweep", f"configs/studies/{name}.yaml", "--dry_run"]) == 0
     lines = capsys.readouterr().out.splitlines()
@@ -54,7 +55,8 @@ def test_dry_run_and_published_values(name, tmp_path, capsys, monkeypatch):
     sizes = {"tiny_imagenet": 64, "imagenet": 224}
     found = []
     for run in (run for run in plans[0].runs if run.seed == 0):
-        settings = run.settings | {"data.image_size": sizes.get(run.settings["data.name"], 32)}
+        size = sizes.get(run.settings["data.name"], 32)
+        settings = run.settings.updated({"data.image_size": size})
         settings["plan.device_batch"] = settings["data.batch_size"]  # as on one device
         if value := published_score(settings, rate_varies=name == "learning_rate"):
             found.append((settings["model.arch"], settings["data.name"], value.table, value.mean))

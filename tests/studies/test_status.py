@@ -109,4 +109,4 @@ def test_released_runs_are_shown_without_heavy_imports():
     )
     command = [sys.executable, "-c", code, "status", ROOT / "tests/samples"]
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    assert printed.splitlines()[-2:] == ["4 done, 1 waiting, 2 interrupted", "set()"]
+    assert printed.splitlines()[-2:] == ["8 done, 1 waiting, 3 interrupted", "set()"]

@@ -151,8 +151,8 @@ def test_a_config_edited_during_the_sweep_is_noticed(
         return fit_in_this_process(runs)
 
     monkeypatch.setattr("orthores.cli.sweep.run_locally", launch)
-    assert sweep("--only", "linear") == 1
-    assert "changed during the sweep" in capsys.readouterr().err
+    assert sweep("--only", "linear") == 2
+    assert "optimizer.lr: 0.2 -> 0.1" in capsys.readouterr().err
     with pytest.warns(UserWarning, match="not the run the study asks for: optimizer.lr"):
         assert list(load_runs(out).results["status"]) == ["mismatched"]
 
@@ -167,7 +167,7 @@ def test_the_runs_of_a_killed_sweep_save_and_stop(study, out):
     process.kill()
     while run.is_live():
         time.sleep(0.02)
-    assert run.read_result()["status"] == "interrupted"
+    assert run.read_result().status == "interrupted"
 
 
 def test_a_signal_saves_and_the_same_command_continues(study, out, capsys):

@@ -9,13 +9,16 @@ from scipy import stats
 
 from orthores import load_runs
 from orthores.cli import main, sweep
-from orthores.config.identity import Identity
+from orthores.config.identity import Settings
 from orthores.config.layers import read_arguments
 from orthores.reports.discovery import read_comparison
 from orthores.reports.score_tables import score_table
 from orthores.reports.tuning import tuning_contents
 from orthores.scores import Score
+from orthores.storage.files import checksum
+from orthores.storage.imports import current_text
 from orthores.studies import slurm
+from orthores.studies.plan import CheckedRun
 from tests.commands import refusal, result_of
 from tests.reports.synthetic import amend, judge_by, write_run
 from tests.studies.tiny import TINY, fit_in_this_process
@@ -30,6 +33,8 @@ seeds: [0, 1]
 # Top-1 by width and rate. At 0.1, the first arm scores best of all and then diverges.
 SCORES = {1: {0.001: 40, 0.01: 60, 0.1: None, 1: None}, 2: {0.001: 30, 0.01: 50, 0.1: 70, 1: 20}}
 
+CODE = {"orthores.seeds": checksum(current_text("orthores.seeds"))}
+
 
 def settings_in(args):
     given = {a.key: json.loads(a.value) for a in read_arguments(args) if a.key != "run_dir"}
@@ -41,7 +46,7 @@ def finish(run):
     score = SCORES[settings["model.width"]][settings["optimizer.lr"]]
     status = "diverged" if score is None else "done"
     write_run(run.folder, "Linear", run.seed, (score or 99) + run.seed % 2, status=status)
-    amend(run.folder, settings=settings)
+    amend(run.folder, settings=settings, own_code=CODE)
 
 
 class Bench:
@@ -68,7 +73,9 @@ class Bench:
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
     bench = Bench(tmp_path)
-    monkeypatch.setattr(sweep, "check_fit", lambda args, load_data: Identity(settings_in(args), {}))
+    monkeypatch.setattr(
+        sweep.Checker, "check", lambda _, args: CheckedRun(Settings(settings_in(args)))
+    )
     monkeypatch.setattr(sweep, "run_locally", bench.launch)
     monkeypatch.setattr(sweep, "report_on", lambda folder: None)
     return bench
@@ -196,16 +203,18 @@ def test_a_dry_run_shows_both_stages(bench, capsys):
 
 
 def test_both_stages_are_submitted_as_jobs(bench, monkeypatch):
-    def copy_command(run):
-        """A job that brings a prepared run into place."""
-        finish(run)
-        prepared = run.folder.rename(run.folder.with_suffix(".prepared"))
-        code = "import os, sys; os.rename(*sys.argv[1:])"
-        return [sys.executable, "-c", code, str(prepared), str(run.folder)]
+    def submit(runs, executor, program, jobs):
+        """Each job brings a prepared run into place."""
+        for run in runs:
+            finish(run)
+            run.folder.rename(f"{run.folder}.prepared")
+        code = "import os, sys; to = sys.argv[sys.argv.index('--run_dir') + 1]; "
+        code += "os.rename(to + '.prepared', to)"
+        return really_submit(runs, executor, [sys.executable, "-c", code], jobs)
 
-    create = slurm.create_executor
+    create, really_submit = slurm.create_executor, slurm._submit
     monkeypatch.setattr(slurm, "create_executor", lambda *args: create(*args, cluster="local"))
-    monkeypatch.setattr(slurm, "fit_command", copy_command)
+    monkeypatch.setattr(slurm, "_submit", submit)
     assert bench.sweep("--only", "a", "--seeds", "1", "--slurm") == 0
     assert bench.scores() == [("a", "optimizer.lr=0.01", 1, 61)] and not bench.rounds
 

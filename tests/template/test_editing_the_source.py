@@ -58,17 +58,19 @@ def test_a_new_option_renames_no_run_and_edits_are_named(copy):
         with (copy / "src/orthores" / name).open("a") as file:
             file.write("EDITED = True\n")
 
+    (first,) = (copy / "runs").iterdir()
     output = fit_in(copy)
-    assert "already ended" in output and "gpt.py" not in output
-    assert all(
-        f"orthores/{name}" in output for name in (*used, "models/vit.py", "models/resnet.py")
-    )
+    assert "a new version" in output and f"{first.name}-code-" in output
+    assert all(f"orthores/{name}" in output for name in (*used, "models/vit.py"))
+    assert "resnet.py" not in output
     output = fit_in(copy, "--model.head_bias=false")
-    assert "done:" in output and "already ended" not in output
+    assert "done:" in output and first.name not in output
 
     # A changed default keeps the folder's name, so the run in it must not pass for the new one.
     edit(copy, "models/vit.py", 'pool: Literal["token", "mean"] = "token"', 'pool: str = "mean"')
-    assert 'model.pool: "token" -> "mean"' in fit_in(copy)
+    assert "a new version" in fit_in(copy)
+    message = fit_in(copy, f"--run_dir={first}", "--new_if_edited=false")
+    assert 'model.pool: "token" -> "mean"' in message
 
 
 EDITS = {
@@ -84,7 +86,9 @@ def test_an_edit_to_the_vit_holds_in_the_last_block(name):
     source = (ROOT / "src/orthores/models/vit.py").read_text()
     assert source.count(EDITS[name][0]) == 1
     at_zero = "nn.init.zeros_(self.head.weight)"  # which must not hide the edit
-    edited = source.replace(*EDITS[name]).replace("initialise(self, init)", at_zero)
+    edited = source.replace(*EDITS[name]).replace(
+        'if init != "default":', f"{at_zero}\n        if False:"
+    )
     exec(edited, module := {})
     sizes = {"num_classes": 3, "image_size": 8, "width": 8, "depth": 1, "heads": 2}
     net, images = module["ViT"](**sizes, policy=Orthogonal()), torch.randn(2, 3, 8, 8)

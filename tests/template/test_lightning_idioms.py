@@ -2,7 +2,6 @@
 
 import copy
 import enum
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,6 @@ from orthores import apply_policy
 from orthores.config.components import construct, options_of, to_plain
 from orthores.data import DigitsDataModule
 from orthores.policies import Negative
-from orthores.storage.edits import current_source
 from tests.commands import checkpoint_of, fit, refusal, weights_of
 from tests.template import mine
 from tests.template.test_own_classes import OWN, printed
@@ -185,10 +183,3 @@ class Indirect(DigitsDataModule):
 
 def test_options_are_found_behind_an_explicit_call_of_the_base():
     assert options_of(Indirect).keys() == options_of(DigitsDataModule).keys()
-
-
-def test_a_file_of_constants_counts_as_the_runs_code(tmp_path, monkeypatch):
-    (tmp_path / "my_constants.py").write_text("SCALE = 2")
-    (tmp_path / "my_parts.py").write_text("from my_constants import SCALE\nclass Part: ...")
-    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
-    assert {"my_constants", "my_parts"} <= current_source()[0].digests.keys()

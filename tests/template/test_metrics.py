@@ -14,7 +14,7 @@ from orthores import InputError
 from orthores.data import create_datamodule
 from orthores.training import Score
 from orthores.training.classification import judge
-from orthores.training.totals import Totals
+from orthores.training.scorer import Totals
 from tests.commands import checkpoint_of, fit, result_of, srun, tables_of
 from tests.template import mine
 from tests.template.test_own_classes import MINE, OWN, printed

@@ -11,11 +11,18 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from orthores.cli import main
-from orthores.cli.fit import check_fit
-from orthores.cli.parsing import parse_config
-from orthores.storage.edits import current_source, edited_inputs
 from orthores.training import Schedule
-from tests.commands import VIT, assert_same_run, fit, refusal, result_of, tables_of, weights_of
+from tests.commands import (
+    VIT,
+    assert_same_run,
+    config_of,
+    experiment_of,
+    fit,
+    refusal,
+    result_of,
+    tables_of,
+    weights_of,
+)
 from tests.template import mine
 from tests.template.test_own_classes import OWN
 
@@ -83,7 +90,7 @@ def over_file(name, path, seed=0):
 def test_other_data_under_another_root_is_another_run(name, tmp_path):
     def settings(file, seed):
         command = over_file(name, tmp_path / file, seed)
-        return check_fit([*command, "--trainer.limit_train_batches=4"]).settings
+        return experiment_of(*command, "--trainer.limit_train_batches=4").settings
 
     assert settings("a.pt", 0) == settings("a.pt", 0) != settings("b.pt", 1)
     assert (settings("a.pt", 0) == settings("moved.pt", 0)) == (name == "Records")
@@ -212,14 +219,15 @@ def test_an_added_option_keeps_its_run_unless_it_is_set(tmp_path, monkeypatch, c
             super().__init__(every)
 
     command = [*OWN, "--schedule=tests.template.mine.Halving", "--schedule.every=4"]
-    before, result = check_fit(command).settings, fit(tmp_path, *command)
+    before, result = experiment_of(*command).settings, fit(tmp_path, *command)
     for added in Net, Halving:
         added.__module__, added.__qualname__ = mine.__name__, added.__name__
         monkeypatch.setattr(mine, added.__name__, added)
-    assert check_fit(command).settings == before | {"schedule.decay": True}
+    after = experiment_of(*command).settings
+    assert after["schedule.decay"] is True and after.digest == before.digest
     assert fit(tmp_path, *command) == result
     message = refusal(capsys, "fit", *command, "--schedule.decay=false", f"--run_dir={tmp_path}")
-    assert "schedule.decay: true -> false" in message
+    assert "schedule.decay: its default -> false" in message
 
 
 class Taught(mine.Regress):
@@ -227,29 +235,15 @@ class Taught(mine.Regress):
         super().__init__(**options)
 
 
-def test_a_finished_run_names_a_changed_input_and_an_option_that_comes_too_late(tmp_path):
+def test_a_finished_run_names_a_changed_input_and_an_option_that_comes_too_late(tmp_path, capsys):
     (teacher := tmp_path / "teacher").write_text("first")
     command = [*OWN, f"--task={HERE}.Taught", f"--task.teacher={teacher}"]
-    assert not edited_inputs(fit(tmp_path / "run", *command))
-    teacher.write_text("second")
-    with pytest.warns(UserWarning) as caught:
+    fit(tmp_path / "run", *command)
+    with pytest.warns(UserWarning, match="stream.statistics has no effect"):
         fit(tmp_path / "run", *command, "--stream.statistics=[orthores.statistics.update_cos]")
-    said = "\n".join(str(warning.message) for warning in caught)
-    assert f"{teacher} has been edited" in said and "stream.statistics has no effect" in said
-
-
-def test_a_file_imported_inside_a_method_is_watched(tmp_path, monkeypatch):
-    (tmp_path / "sched.py").write_text("def rate():\n    from late import helper\n")
-    (tmp_path / "late").mkdir()
-    (tmp_path / "late/helper.py").write_text("def unused():\n    from ... import beyond\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    before, _ = current_source()
-    assert {
-        "sched",
-        "late.helper",
-    } <= before.digests.keys()  # sched is a standard module's name too
-    (tmp_path / "late/helper.py").write_text("FACTOR = 2")
-    assert current_source()[0].edits_since(before) == ["late/helper.py"]
+    teacher.write_text("second")
+    message = refusal(capsys, "fit", *command, f"--run_dir={tmp_path}/run")
+    assert f"began before a change to {teacher}" in message
 
 
 @pytest.mark.parametrize(
@@ -258,9 +252,9 @@ def test_a_file_imported_inside_a_method_is_watched(tmp_path, monkeypatch):
 )
 def test_the_last_warm_up_wins_in_either_unit(flags, steps):
     command = ["--config=configs/quickstart_text.yaml", *(f"--schedule.{flag}" for flag in flags)]
-    assert parse_config("fit", command)["schedule"]["init_args"]["warmup_steps"] == steps
+    assert config_of(*command).schedule.options["warmup_steps"] == steps
 
 
 def test_an_empty_mapping_says_that_it_removes_nothing():
     with pytest.warns(UserWarning, match="changes nothing"):
-        parse_config("fit", [*VIT, "--config=configs/optimizers/muon.yaml", "--groups={}"])
+        config_of(*VIT, "--config=configs/optimizers/muon.yaml", "--groups={}")

@@ -87,7 +87,7 @@ def test_help_lists_the_constructors_arguments(capsys):
     ("flag", "message"),
     [
         ("--model.hiden=3", "did you mean model.hidden"),
-        ("--model.hidden=wide", "--model.hidden: cannot be 'wide'"),
+        ("--model.hidden=wide", "model.hidden: expected a whole number, not 'wide'"),
         ("--model.hidden=null", "cannot be null"),
         ("--model.features=3", "model.features is 3, but the data gives 8"),
         ("--model.label_smoothing=0.1", f"not an option of {MINE}.Regress"),
@@ -124,7 +124,7 @@ def test_only_options_off_their_default_name_a_run(tmp_path):
 def test_other_data_under_the_same_options_is_another_run(run, monkeypatch, capsys):
     monkeypatch.setattr(torch.Tensor, "sin", torch.Tensor.cos)
     message = refusal(capsys, "fit", f"--config={run}/config.yaml", f"--run_dir={run}")
-    assert "data.fingerprint" in message
+    assert "before a change to its data" in message
 
 
 @pytest.mark.parametrize("size", [21, 17])  # the second leaves one rank without a last batch

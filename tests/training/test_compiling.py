@@ -19,7 +19,7 @@ from orthores.policies import (
 from orthores.residual import projection
 from orthores.runs import sync_batch_norm
 from orthores.training import ImageClassifier, LanguageModel
-from orthores.training.compiling import compile_task, wants_compiling
+from orthores.training.task import wants_compiling
 from tests.commands import LOOPBACK, RESNET, VIT, fit, weights_of
 from tests.compiling import Matches, fault_in, plant_zero_gradients
 from tests.tiny import OVERLAYS, images, tiny_gpt, tiny_model, token_ids
@@ -161,7 +161,7 @@ def test_blocks_share_a_graph_and_the_loss_is_compiled(policy):
     def graphs_of(depth):
         torch.compiler.reset()
         task, graphs = LanguageModel(tiny_gpt(policy, depth=depth)), []
-        compile_task(task, backend=lambda graph, inputs: graphs.append(graph.code) or graph)
+        task.compile_training(backend=lambda graph, inputs: graphs.append(graph.code) or graph)
         task.loss((token_ids(), token_ids()))
         return graphs
 

@@ -237,11 +237,11 @@ def test_blocks_that_are_not_modules_are_not_guessed():
 @pytest.mark.parametrize(
     ("group", "message"),
     [
-        ({"ndim": 1, "rate": 1}, "g.rate: a group has no such key"),
+        ({"ndim": 1, "rate": 1}, "g.rate is not an option"),
         ({"lr": 1}, "g.match, ndim, max_ndim or in_blocks must say"),
         ({"match": []}, "g.match must be"),
-        ({"ndim": True}, "g.ndim must be"),
-        ({"in_blocks": "yes"}, "g.in_blocks must be"),
+        ({"ndim": True}, "g.ndim: expected a whole number"),
+        ({"in_blocks": "maybe"}, "g.in_blocks: expected true or false"),
         ({"ndim": 1, "lr": float("nan")}, "g.lr must be"),
         ({"ndim": 1, "weight_decay": -1}, "g.weight_decay must be"),
         ({"ndim": 1, "optimizer": "Adamw"}, "g.optimizer: cannot import torch.optim.Adamw"),

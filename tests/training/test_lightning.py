@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import orthores
 from orthores.cli import main
 from orthores.data import create_datamodule
+from orthores.errors import InputError
 from orthores.policies import Linear, Orthogonal, PerLayer, Switch
 from orthores.training import (
     ImageClassifier,
@@ -24,7 +25,7 @@ from orthores.training import (
     ViTClassifier,
     WarmupCosine,
 )
-from orthores.training.totals import Totals
+from orthores.training.scorer import Totals
 from tests.tiny import SHAPES, images, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
@@ -167,7 +168,7 @@ def test_a_switch_warns_when_it_runs_loaded_weights_at_no_known_epoch():
         net(images())
 
 
-def test_a_subclass_may_keep_its_criterion_as_self_loss(tmp_path):
+def test_a_criterion_that_the_method_loss_would_hide_is_refused(tmp_path):
     class Smoothed(ViTClassifier):
         def __init__(self, *args, **options):
             super().__init__(*args, **options)
@@ -178,10 +179,6 @@ def test_a_subclass_may_keep_its_criterion_as_self_loss(tmp_path):
 
     data = DataLoader(TensorDataset(torch.randn(8, 3, 8, 8), torch.arange(8)), batch_size=4)
     shared = {"num_classes": 10, "image_size": 8, "optimizer": partial(torch.optim.SGD, lr=0.1)}
-    weights = []
-    for build in Smoothed, partial(ViTClassifier, label_smoothing=0.2):
-        torch.manual_seed(0)
-        module = build("vit_nano", **shared, **SHAPES["vit_nano"])
+    module = Smoothed("vit_nano", **shared, **SHAPES["vit_nano"])
+    with pytest.raises(InputError, match=r"the method loss hides the module self\.loss"):
         trainer_in(tmp_path, max_epochs=1, enable_checkpointing=False).fit(module, data)
-        weights.append(module.state_dict())
-    torch.testing.assert_close(*weights, rtol=0, atol=0)

@@ -29,10 +29,8 @@ from orthores.residual.update import State, Update
 from orthores.retrofitting.values import map_tensors, tensors_in
 from orthores.scores import Score
 from orthores.seeds import fixed_randomness
-from orthores.training.driver import fixed_inputs
-from orthores.training.released import method_of
-from orthores.training.task import Task
-from orthores.training.totals import Totals
+from orthores.training.scorer import Totals
+from orthores.training.task import Task, fixed_inputs
 
 Values = dict[str, dict[str, float]]  # by site in forward order, and then by statistic
 Removal = Callable[[Tensor, Tensor, int], Tensor]  # from x, f and the feature axis to what is left
@@ -72,7 +70,7 @@ class Inspection(Callback):
             with fixed_randomness("val", batch_idx, 0, device=device):  # a validation's draws
                 return method(apply_to_collection(batch, Tensor, Tensor.clone, allow_frozen=True))
 
-        evaluate = partial(call_task, method_of(task, "evaluate"))
+        evaluate = partial(call_task, task.evaluate)
         with side_pass(task):
             with self._stream.watching(net):
                 self._intact.add(evaluate(), device)
@@ -122,7 +120,7 @@ class Inspection(Callback):
         }
 
     def _score(self, totals: Totals) -> float:
-        return float(method_of(self.task, "summarise")(totals.finish()[0])[self.score.name])
+        return float(self.task.summarise(totals.finish()[0])[self.score.name])
 
 
 @contextmanager

@@ -2,18 +2,17 @@
 
 import gc
 import importlib
-import logging
 import os
 import select
 import sys
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from types import ModuleType
 
-import orthores
-from orthores.errors import InputError
+from orthores.errors import InputError, plain_messages
 from orthores.runs.signals import follow_parent, is_child_rank
+from orthores.version import VERSION
 
 __all__ = ["main"]
 
@@ -36,24 +35,6 @@ _COMMANDS = {
     "table": ("report.table", "Write one table of chosen columns, for a paper."),
     "export": ("export.main", "Write a checkpoint as safetensors, and optionally ONNX."),
 }
-_LOG_LEVELS = {
-    "lightning.pytorch": logging.WARNING,
-    "lightning.fabric": logging.WARNING,
-    "lightning.pytorch.profilers": logging.INFO,  # their reports
-}
-# Advice from Lightning that does not hold for these loaders, loggers and launchers.
-_MISPLACED_ADVICE = (
-    ".*does not have many workers",
-    ".*dataloader is not resumable",
-    ".*smaller than the logging interval",
-    ".*`srun` command is available",
-    ".*to make sure each sample gets evaluated exactly once",
-    ".*sync_dist=True",
-    ".*LeafSpec",
-    ".*in eval mode at the start of training",  # as a frozen teacher should be
-    # A 1x1 kernel is the same bytes in either layout.
-    r"(?s)Grad strides do not match bucket view.*grad.sizes\(\) = \[\d+, \d+, 1, 1\]",
-)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -77,13 +58,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(command: str, *args: str) -> int:
     if command in ("-h", "--help", "--version"):
-        print(orthores.__version__ if command == "--version" else _usage())
+        print(VERSION if command == "--version" else _usage())
         return 0
     if is_child_rank():
         follow_parent()
-    # So that `class_path: my_rule.Clipped` finds my_rule.py however the program was started.
-    if (here := os.getcwd()) not in sys.path:  # noqa: PTH109
-        sys.path.append(here)
+    # So that `my_rule.Clipped` finds my_rule.py however the program was started.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
     if command not in _COMMANDS:
         raise InputError(f"unknown command {command!r}; choose from {', '.join(_COMMANDS)}")
     module, function = _COMMANDS[command][0].split(".")
@@ -122,22 +103,3 @@ def _usage() -> str:
         "`COMMAND --help` explains every option. To begin:\n"
         "  python train.py fit --config configs/quickstart.yaml"
     )
-
-
-@contextmanager
-def plain_messages() -> Iterator[None]:
-    """Without Lightning's banners and misplaced advice, and with warnings as plain lines."""
-    levels = {logging.getLogger(name): level for name, level in _LOG_LEVELS.items()}
-    former_levels, former_format = {log: log.level for log in levels}, warnings.formatwarning
-    for log, level in levels.items():
-        log.setLevel(level)
-    warnings.formatwarning = lambda message, *args, **kwargs: f"warning: {message}\n"
-    try:
-        with warnings.catch_warnings():
-            for pattern in _MISPLACED_ADVICE:
-                warnings.filterwarnings("ignore", pattern)
-            yield
-    finally:
-        warnings.formatwarning = former_format
-        for log, level in former_levels.items():
-            log.setLevel(level)

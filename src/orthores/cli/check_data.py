@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from orthores.cli.arguments import Arguments
-from orthores.cli.parsing import parse_config
-from orthores.data.factory import build_feed, check_data
-from orthores.models.factory import find_architecture
+from orthores.cli.fit import read_words, shown_if_asked
+from orthores.data.factory import check_data
+from orthores.runs.configuring import read_config
+from orthores.runs.experiment import data_for_network
 
 
 def main(args: list[str]) -> int:
@@ -18,11 +19,8 @@ def main(args: list[str]) -> int:
         help="the folder for the picture of a batch of images (default: %(default)s)",
     )
     options, rest = parser.parse_known_args(args)
-    config = parse_config("check-data", rest)
-    with config.explaining(key="data.root"):
-        feed = build_feed(config["data"], config["seed_everything"])
-        if memory := find_architecture(config["model"]["arch"]).data_memory:
-            feed.data.recall(memory)
-        check = check_data(feed.module, options.out)
+    config = shown_if_asked(read_config(read_words("check-data", rest)), rest)
+    with config.explaining("data.root"):
+        check = check_data(data_for_network(config), options.out)
     print(check.text)
     return 0 if check.ok else 2

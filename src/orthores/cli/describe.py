@@ -1,25 +1,21 @@
 """`describe`: what a config would train, without training or downloading data."""
 
-from orthores.cli.parsing import parse_config
-from orthores.data.factory import find_data_class
+from orthores.cli.fit import read_words, shown_if_asked
 from orthores.errors import one_line
 from orthores.models.cost import gamma
-from orthores.residual.inventory import policy_parameters, site_rules
-from orthores.residual.site import find_sites
+from orthores.residual.site import find_sites, policy_parameters, site_rules
+from orthores.runs.configuring import read_config
 from orthores.runs.experiment import Experiment, build_experiment
 from orthores.runs.memory import estimate_memory
-from orthores.training.flops import PASSES, example_flops
 from orthores.training.optimization import describe_groups
+from orthores.training.task import PASSES, example_flops
 
 
 def main(args: list[str]) -> int:
-    config = parse_config("describe", args)
-    data = config["data"]
-    published = getattr(find_data_class(data["name"]), "is_published", False)
-    open_data = not published or data.get("root") is not None
-    if "download" in data:
-        data["download"] = False
-    experiment = build_experiment(config, open_data=open_data, weights=False)
+    config = shown_if_asked(read_config(read_words("describe", args)), args)
+    published = getattr(config.data.constructor, "is_published", False)
+    open_data = not published or config.data.options.get("root") is not None
+    experiment = build_experiment(config.without_downloads(), open_data=open_data, weights=False)
     task, plan, length, summary = (
         experiment.task,
         experiment.plan,
@@ -34,7 +30,7 @@ def main(args: list[str]) -> int:
     rows = {
         "model": f"{experiment.label['arch']} under {experiment.label['policy']}",
         "data": ", ".join(
-            [data["name"], *facts, *(sizes if open_data else ["at its published size"])]
+            [config.data.name, *facts, *(sizes if open_data else ["at its published size"])]
         ),
         "task": f"{type(task).__name__}, judged by {task.scores[0].label} "
         f"({better[task.scores[0].mode]} is better)",
@@ -44,7 +40,7 @@ def main(args: list[str]) -> int:
         "batch": f"{plan.global_batch} = {plan.world_size} devices x {plan.device_batch} examples "
         f"x {plan.accumulation} passes, in {experiment.hardware.precision}",
         "steps": f"{length.steps:,} in {length.epochs} epochs of {length.steps_per_epoch:,}",
-        **({"budget": summary.notes[-1]} if any(config["budget"].values()) else {}),
+        **({"budget": summary.notes[-1]} if config.budget.given else {}),
         "groups": f"\n{'':<12}".join(describe_groups(task.build_optimizer())),
         "memory": _memory(experiment),  # last, as it takes the weights away
         "sites": str(len(find_sites(net))),

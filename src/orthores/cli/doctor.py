@@ -11,22 +11,22 @@ from pathlib import Path
 import numpy as np
 import torch
 
-import orthores
-from orthores.cli import fit
 from orthores.cli.arguments import Arguments
-from orthores.cli.parsing import parse_config
+from orthores.cli.fit import read_words, shown_if_asked
+from orthores.config.layers import read_files
 from orthores.doctor.capacity import measure_capacity
 from orthores.doctor.findings import Finding, verdict
 from orthores.doctor.short_runs import check_runs
 from orthores.doctor.speed import measure_speed
 from orthores.doctor.update import check_update
 from orthores.errors import InputError, one_line
-from orthores.runs.devices import gpu_obstacle
+from orthores.runs.configuring import as_flags, read_config
 from orthores.runs.experiment import Experiment, build_experiment
-from orthores.runs.hardware import device_name, resolve_hardware
-from orthores.runs.launcher import find_launcher
+from orthores.runs.hardware import device_name, gpu_obstacle, resolve_hardware
 from orthores.runs.progress import say
-from orthores.storage.atomic import write_json
+from orthores.runs.ranks import find_launcher
+from orthores.storage.files import write_json
+from orthores.version import VERSION
 
 _RECIPE = "configs/recipes/vit_cifar10.yaml"
 _CPU_BATCH = 32
@@ -50,7 +50,7 @@ def main(args: list[str]) -> int:
             "gpus": torch.cuda.device_count(),
             "threads": torch.get_num_threads(),
             "torch": torch.__version__,
-            "orthores": orthores.__version__,
+            "orthores": VERSION,
         }
         say(", ".join(f"{name} {value}" for name, value in machine.items()))
         for finding in _examine(experiment, options, Path(scratch)):
@@ -86,14 +86,14 @@ def _experiment(options: argparse.Namespace, fit_words: list[str], scratch: Path
         records = random.integers(256, size=(_IMAGES_A_FILE, 1 + 3 * 32 * 32), dtype=np.uint8)
         records[:, 0] %= 10
         records.tofile(folder / f"{name}.bin")
-    data = ["--data.name=cifar10", f"--data.root={scratch}", f"--data.cache_dir={scratch}/cache"]
-    config = parse_config("doctor", [f"--config={options.config}", *fit_words, *data])
-    hardware = resolve_hardware(config["trainer"])
+    data = {"data.name": "cifar10", "data.root": scratch, "data.cache_dir": scratch / "cache"}
+    given = [*read_files([options.config]), *read_words("doctor", fit_words), *as_flags(data)]
+    config = shown_if_asked(read_config(given), fit_words)
+    hardware = resolve_hardware(config.trainer)
     if hardware.world_size > 1:
         raise InputError("doctor measures one device; --ranks N sets those of its DDP check")
-    on_cpu = hardware.device.type == "cpu"
-    if on_cpu and not any(word.startswith("--data.max_device_batch") for word in fit_words):
-        config["data"]["max_device_batch"] = _CPU_BATCH
+    if hardware.device.type == "cpu" and not config.sets("data.max_device_batch", by_flag=True):
+        config = read_config([*given, *as_flags({"data.max_device_batch": _CPU_BATCH})])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*not the full data set")
         return build_experiment(config)
@@ -104,14 +104,14 @@ def _examine(
 ) -> Iterator[Finding]:
     device, wanted = experiment.hardware.device, experiment.task.wants_compile
     on_gpu = device.type == "cuda"
-    if experiment.config["trainer"]["accelerator"] == "auto" and (obstacle := gpu_obstacle()):
+    if experiment.config.trainer.accelerator == "auto" and (obstacle := gpu_obstacle()):
         yield Finding("the GPUs", "failed", obstacle)
     ranks = options.ranks or (torch.cuda.device_count() if on_gpu else 1)
     update = []
     for finding in _guarded("the update", lambda: check_update(device, options.backend)):
         update.append(finding)
         yield finding
-    yield from _guarded("short runs", lambda: check_runs(fit.main, device, ranks, scratch))
+    yield from _guarded("short runs", lambda: check_runs(device, ranks, scratch))
 
     # On a CPU, compiling two whole networks would take most of the time.
     compiles = all(finding.status == "ok" for finding in update) and (

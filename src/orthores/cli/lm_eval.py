@@ -11,8 +11,8 @@ from orthores.cli.generate import add_model_arguments, open_model
 from orthores.errors import InputError
 from orthores.residual.site import find_sites
 from orthores.residual.spec import short_name
-from orthores.storage.atomic import write_text
 from orthores.storage.evaluations import Evaluation
+from orthores.storage.files import write_text
 
 _CHANGING_SCORES = ("limit", "num_fewshot", "context", "tokenizer")
 

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from orthores.cli.arguments import Arguments
-from orthores.cli.evaluate import open_checkpoint
 from orthores.data import ImageDataModule, find_images, load_for_prediction
 from orthores.errors import InputError
 from orthores.exchange import load
+from orthores.runs.configuring import as_flags
+from orthores.runs.scoring import open_checkpoint
 
 Batches = Iterator[tuple[list[str], Tensor]]
 
@@ -90,8 +91,8 @@ def _files(paths: list[Path], preprocessing: dict[str, Any], batch_size: int) ->
 def _test_split(path: Path, batch_size: int) -> Batches:
     if path.is_dir():
         raise InputError(f"{path}: an export names no data set; give image files or a folder")
-    flags = [f"--ckpt_path={path}", f"--data.batch_size={batch_size}"]
-    data, done = open_checkpoint("predict", flags).open_data("test")[0].module, 0
+    opened = open_checkpoint(path, as_flags({"data.batch_size": batch_size}), "predict")
+    data, done = opened.open_data("test")[0], 0
     if not isinstance(data, ImageDataModule):
         raise InputError(f"{path}: predict names the classes of images; use orthores.load")
     for batch in data.test_dataloader():

@@ -3,7 +3,8 @@
 import shlex
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,28 +12,26 @@ from filelock import FileLock, Timeout
 
 from orthores.cli import lm_eval
 from orthores.cli.arguments import Arguments
-from orthores.cli.fit import check_fit, count_parameters
-from orthores.cli.parsing import parse_config
 from orthores.cli.report import report_on, tolerate_any_text
-from orthores.data.factory import build_feed
+from orthores.config.identity import OF_THE_DATA, OF_THE_DEVICES
+from orthores.config.layers import read_arguments
+from orthores.data.factory import build_data
 from orthores.errors import InputError
-from orthores.storage.edits import current_source, folder_of_version
-from orthores.storage.run_folder import FINISHED
+from orthores.formats.cache import file_digest
+from orthores.runs.budget import backbone_size
+from orthores.runs.configuring import read_config
+from orthores.runs.dependencies import Dependencies
+from orthores.runs.experiment import Experiment, build_experiment
+from orthores.storage.sweep_file import SWEEP_FILE
 from orthores.studies import slurm
 from orthores.studies.evaluating import evaluations
+from orthores.studies.frozen import FrozenCode
 from orthores.studies.local import default_jobs, run_locally, visible_gpus
-from orthores.studies.manifest import write_manifest
-from orthores.studies.plan import (
-    Plan,
-    PlannedRun,
-    changes,
-    edited_code,
-    plan_sweep,
-    refuse_changed_runs,
-    version_flags,
-)
+from orthores.studies.manifest import other_parts, write_manifest
+from orthores.studies.plan import CheckedRun, Plan, PlannedRun, plan_sweep
 from orthores.studies.study import parse_seeds, read_study
 from orthores.studies.tuning import tunings, with_best_runs
+from orthores.studies.versions import Versions
 
 _OWN_FLAGS = ("out", "jobs", "only", "seeds", "dry_run", "dry-run", "slurm", "help")
 
@@ -47,30 +46,29 @@ def main(argv: list[str]) -> int:
         raise InputError(f"--jobs must be 1 or more, not {options.jobs}")
     if out.is_file() or (out / "result.json").exists():
         raise InputError(f"--out {out} is a file or a single run; a sweep needs its own folder")
-    asked = {tuple(version_flags(cell, overrides)) for cell in study.cells} - {()}
-    if any(parse_config("fit", flags)["new_if_edited"] for flags in asked):
-        out = folder_of_version(out, current_source()[0])
     on_cluster = options.slurm is not None
     resources = slurm.parse_resources(options.slurm or [])
 
-    # A login node has neither the jobs' devices nor, always, their data.
-    here = not (options.dry_run or on_cluster)
+    checker = Checker(
+        here=not (options.dry_run or on_cluster), has_begun=(out / SWEEP_FILE).exists()
+    )
     plan = plan_sweep(
         study,
         out,
-        check_fit,
-        size_of=partial(count_parameters, load_data=here),
+        checker.check,
+        size_of=checker.count_parameters,
         overrides=overrides,
         only=options.only,
         seeds=options.seeds and parse_seeds(options.seeds, "--seeds"),
-        load_data=here,
     )
-    plan = with_best_runs(plan)
-    refuse_changed_runs(plan)
-    _check_evaluations(plan, load_data=here)
-    for warning in *plan.warnings, *edited_code(plan.runs):
+    code = FrozenCode.as_it_stands(checker.own_modules)
+    versions = Versions(code.source, file_digest)
+    plan = with_best_runs(replace(plan, versions=versions))
+    outdated = versions.outdated(out, other_parts(plan), plan.runs[0].checked.new_if_edited)
+    _check_evaluations(plan, load_data=checker.here)
+    for warning in plan.warnings:
         print(f"warning: {warning}", file=sys.stderr)
-    finished = sum(run.result()["status"] in FINISHED for run in plan.runs)
+    finished = sum(run.result().has_ended for run in plan.runs)
     total = len(plan.runs) + len(plan.seeds) * sum(not arm.best for arm in tunings(plan))
     print(f"{study.title}: {finished} of {total} runs finished, in {out}", flush=True)
     if options.dry_run:
@@ -83,18 +81,55 @@ def main(argv: list[str]) -> int:
     else:
         gpus = visible_gpus()
         launch = partial(run_locally, jobs=options.jobs or default_jobs(plan.runs, gpus), gpus=gpus)
-    with _lock(out):
-        if stopped_by := _train(plan, launch):
+    with _lock(out), code.written_in(out) as program:
+        if stopped_by := _train(plan, partial(launch, program=program), outdated):
             print("Stopped. The same command continues the sweep.")
             return 128 + stopped_by
         return _conclude(with_best_runs(plan))
 
 
-def _train(plan: Plan, launch: Callable[[list[PlannedRun]], int]) -> int:
+class Checker:
+    """Builds each run as `fit` would, without its weights.
+
+    Args:
+        here: Whether the runs will train on this machine. A login node has neither their devices
+            nor, always, their data.
+        has_begun: Whether there may be runs whose data has changed since.
+    """
+
+    def __init__(self, *, here: bool, has_begun: bool) -> None:
+        self.here, self._has_begun = here, has_begun
+        self.own_modules: set[str] = set()  # those that any run has imported
+
+    def check(self, args: list[str]) -> CheckedRun:
+        imported_before = frozenset(sys.modules)
+        experiment, has_data = self._build(args)
+        self.own_modules.update(Dependencies(experiment, imported_before).source.digests)
+        config, unknown = experiment.config, [] if has_data else [*OF_THE_DATA]
+        if not self.here:
+            unknown += OF_THE_DEVICES
+        is_auto = {"trainer.precision"} if config.trainer.precision == "auto" else ()
+        unknown = [key for key in unknown if key in is_auto or not config.sets(key)]
+        return CheckedRun(
+            experiment.settings, experiment.data_root, config.new_if_edited, (*unknown,)
+        )
+
+    def count_parameters(self, args: list[str]) -> int:
+        return backbone_size(self._build(args)[0].task.net)
+
+    def _build(self, args: list[str]) -> tuple[Experiment, bool]:
+        config = read_config(read_arguments(args))
+        if self._has_begun and not self.here:
+            with suppress(InputError):  # only the jobs can reach the data
+                return build_experiment(config.without_downloads(), weights=False), True
+        return build_experiment(config, open_data=self.here, weights=False), self.here
+
+
+def _train(plan: Plan, launch: Callable[[list[PlannedRun]], int], outdated: set[str]) -> int:
     """Launch each unfinished run once, also those that tuning adds. Returns a signal, or 0."""
     launched: set[str] = set()
     while True:
-        write_manifest(plan)
+        write_manifest(plan, outdated)
         if not (pending := _pending(plan.runs, launched) or _pending(evaluations(plan), launched)):
             return 0
         if stopped_by := launch(pending):
@@ -107,7 +142,8 @@ def _train(plan: Plan, launch: Callable[[list[PlannedRun]], int]) -> int:
 
 
 def _pending(runs: list[PlannedRun], launched: set[str]) -> list[PlannedRun]:
-    return [r for r in runs if r.name not in launched and r.result()["status"] not in FINISHED]
+    waiting = (run for run in runs if run.name not in launched)
+    return [run for run in waiting if run.is_edited or not run.result().has_ended]
 
 
 def _check_evaluations(plan: Plan, load_data: bool) -> None:
@@ -118,9 +154,9 @@ def _check_evaluations(plan: Plan, load_data: bool) -> None:
                 lm_eval.check_arguments([*flags, "--ckpt_path=later"])
                 continue
             for run in {run.cell.name: run for run in plan.runs}.values():
-                config = parse_config("fit", [*run.args, *flags])
+                config = read_config(read_arguments([*run.args, *flags]))
                 if load_data and not flags:  # other data is read as the weights will ask
-                    build_feed(config["data"], run.seed).open("test")
+                    build_data(config.data, run.seed).open_splits("test")
         except InputError as error:
             raise InputError(f"{plan.study.path}: {command}: {error}") from error
 
@@ -190,7 +226,7 @@ def _lock(out: Path) -> Iterator[None]:
 
 def _print_commands(plan: Plan) -> None:
     for run in plan.runs:
-        print(f"# {run.name}: {run.result()['status']}")
+        print(f"# {run.name}: {run.result().status}")
         print(shlex.join(["orthores", "fit", *run.args]))
     for arm in tunings(plan):
         if not arm.is_finished:
@@ -201,13 +237,12 @@ def _print_commands(plan: Plan) -> None:
 
 def _problem(run: PlannedRun) -> str | None:
     result = run.result()
-    if result["status"] == "done":
-        changed = changes(run)
-        return f"its config changed during the sweep ({changed[0]})" if changed else None
-    if result["status"] == "diverged" and run.cell.is_trial:
+    if result.status == "done" and not run.is_edited:
+        return None
+    if result.status == "diverged" and run.cell.is_trial:
         return None  # that is a finding
-    status = result["status"] if result["status"] not in ("new", "running") else "failed"
-    lines = (result.get("error") or _log_tail(run)).strip().splitlines()
+    status = result.status if result.status not in ("new", "running") else "failed"
+    lines = (result.error or _log_tail(run)).strip().splitlines()
     # Where fit advises another folder, a sweep's flag for it is --out.
     return f"{status}: {lines[-1].replace('--run_dir', '--out')}" if lines else status
 

@@ -1,25 +1,21 @@
 """Config files and flags as one ordered list of assignments, each knowing where it came from."""
 
+import copy
 import json
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orthores.config.reading import find_config, parse_yaml, read_yaml, unseen_character
+from orthores.config.reading import FlagText, find_config, parse_yaml, read_yaml, unseen_character
 from orthores.errors import InputError
 
 COMMAND_LINE = "command line"
 MAX_FILES = 100
 
 _SECTIONS = ("model", "data", "data.augment", "trainer", "stream", "checkpoint")
-_POLICY = "model.policy"
-# Other spellings of an option, and the one that configs and run names hold.
-ALIASES = {
-    "task.label_smoothing": "model.label_smoothing",
-    "stream.num_examples": "stream.num_images",
-}
+_NULLS = ("null", "None", "~")
 LIMITS = ("trainer.max_epochs", "trainer.max_steps")
 BUDGETS = ("budget.tokens", "budget.tokens_per_parameter", "budget.flops")
 
@@ -46,12 +42,12 @@ class Assignment:
         )
 
     @property
-    def where(self) -> str:
-        return f"--{self.key}" if self.source == COMMAND_LINE else f"{self.source}: {self.key}"
+    def is_flag(self) -> bool:
+        return self.source == COMMAND_LINE
 
     @property
-    def sets_policy(self) -> bool:
-        return self.is_under(_POLICY)
+    def where(self) -> str:
+        return f"--{self.key}" if self.is_flag else f"{self.source}: {self.key}"
 
     def is_under(self, *keys: str) -> bool:
         return any(f"{self.key}.".startswith(f"{key}.") for key in keys)
@@ -77,11 +73,9 @@ def read_arguments(args: Sequence[str]) -> list[Assignment]:
             path = find_config(text)
             assignments += flatten(read_yaml(path), str(path), key)
         else:
-            # Other values stay text, for the parser to read by the option's type.
-            untyped = text.startswith("{") or key.startswith((_POLICY, "groups")) or text == "None"
-            if key.startswith("groups.") and text.startswith("*"):  # a pattern, not a YAML alias
-                untyped = False
-            value = parse_yaml(text, f"--{key}") if untyped else text
+            value = parse_yaml(text, f"--{key}") if text.startswith("{") else FlagText(text)
+            if text in _NULLS:
+                value = None
             if value == {}:
                 warnings.warn(
                     f"--{key} {{}} changes nothing, since mappings are merged key by key; null "
@@ -90,6 +84,12 @@ def read_arguments(args: Sequence[str]) -> list[Assignment]:
                 )
             assignments += flatten(value, COMMAND_LINE, key)
     return assignments
+
+
+def read_files(names: Sequence[str | Path]) -> list[Assignment]:
+    """The assignments in config files and in their bases, in order."""
+    files: list[Path] = []
+    return [found for name in names for found in _read_file(find_config(name), (), files)]
 
 
 def _read_file(path: Path, including: tuple[Path, ...], files: list[Path]) -> list[Assignment]:
@@ -121,50 +121,63 @@ def flatten(value: Any, source: str, key: str = "") -> Iterator[Assignment]:
             yield from flatten(value[name], source, f"{key}.{name}" if key else name)
     else:
         key = ".".join(part for part in key.split(".") if part not in ("class_path", "init_args"))
-        yield Assignment(ALIASES.get(key, key), value, source)
+        yield Assignment(key, value, source)
 
 
-def fold_policy(assignments: Sequence[Assignment], default: str) -> dict[str, Any]:
-    """The policy's spec. Naming a class drops the options given before, so none carries over."""
-    holder: dict[str, Any] = {"policy": default}
-    flags: list[str] = []
+def nested(assignments: Iterable[Assignment]) -> dict[str, Any]:
+    """The inverse of `flatten`, in which a later value replaces all that its key held before.
+
+    So naming a class drops the options given before it. A key that ends in + adds to a list, and
+    an option under a list goes to its last class.
+    """
+    tree: dict[str, Any] = {}
     for assignment in assignments:
-        if assignment.sets_policy:
-            if assignment.source == COMMAND_LINE:
-                lost = [flag for flag in flags if flag.startswith(f"{assignment.key}.")]
-                if lost and assignment.key not in flags:
-                    raise InputError(
-                        f"--{lost[0]} must come after --{assignment.key}; in a study, give it "
-                        "where the class is named"
-                    )
-                flags.append(assignment.key)
-            *parents, name = assignment.key.split(".")[1:]
-            node = holder
-            for parent in parents:
-                if not isinstance(node.get(parent), dict):
-                    node[parent] = {"class_path": node[parent]} if parent in node else {}
-                node = node[parent]
-            node[name] = assignment.value
-    return holder["policy"]
-
-
-def fold_groups(assignments: Sequence[Assignment]) -> dict[str, Any]:
-    """The parameter groups, in the order of their first mention. Null removes what it names."""
-    holder: dict[str, Any] = {}
-    for assignment in (a for a in assignments if a.is_under("groups")):
         *parents, name = assignment.key.split(".")
-        node = holder
+        node = tree
         for parent in parents:
-            if not isinstance(node.get(parent), dict):
-                node[parent] = {}
-            node = node[parent]
-        node[name] = assignment.value
-        if assignment.value is None and len(parents) < 3:
-            del node[name]
-    return holder.get("groups", {})
+            node = _opened(node, parent.removesuffix("+"))
+        value = copy.deepcopy(assignment.value)
+        if name.endswith("+"):
+            name = name.removesuffix("+")
+            value = _as_list(node.get(name), name) + _as_list(value, name)
+        node[name] = value
+    return tree
 
 
-def with_last_unit(assignments: Sequence[Assignment]) -> list[Assignment]:
+def _opened(node: dict[str, Any], key: str) -> dict[str, Any]:
+    """The mapping that takes the options under `key`."""
+    holder: Any = node
+    place: Any = key
+    if str(node.get(key)).startswith("[") and _as_list(node[key], key):
+        holder = node[key] = _as_list(node[key], key)
+        place = -1
+    held = holder[place] if holder is not node else node.get(key)
+    if not isinstance(held, dict):
+        holder[place] = {"class_path": held} if isinstance(held, str) else {}
+    return holder[place]
+
+
+def _as_list(value: Any, key: str) -> list[Any]:
+    if isinstance(value, FlagText) and value.startswith("["):
+        return parse_yaml(value, f"--{key}")
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+def last_value(assignments: Iterable[Assignment], key: str) -> Any:
+    """What the assignments come to for one option, or None if none sets it."""
+    values = [one.value for one in in_force(assignments) if one.key == key]
+    return values[-1] if values else None
+
+
+def in_force(assignments: Iterable[Assignment]) -> list[Assignment]:
+    """Files first, so that a flag beats a file wherever it stands, and one length of each kind."""
+    ordered = sorted(assignments, key=lambda assignment: assignment.is_flag)
+    return _with_last_budget(_with_last_unit(ordered))
+
+
+def _with_last_unit(assignments: Sequence[Assignment]) -> list[Assignment]:
     """Drop a length in steps if a later file or flag gives it in the other unit."""
     named = [str(a.value) for a in assignments if a.key == "schedule"]
     if named and "." in named[-1] and not named[-1].startswith("orthores."):
@@ -177,7 +190,7 @@ def with_last_unit(assignments: Sequence[Assignment]) -> list[Assignment]:
     ]
 
 
-def with_last_budget(assignments: Sequence[Assignment]) -> list[Assignment]:
+def _with_last_budget(assignments: Sequence[Assignment]) -> list[Assignment]:
     """A budget and any other length replace each other, unless one file gives both."""
     return [
         earlier
@@ -190,7 +203,7 @@ def with_last_budget(assignments: Sequence[Assignment]) -> list[Assignment]:
 def replaces_length(key: str, value: Any, earlier_key: str) -> bool:
     keys = {key, earlier_key}
     are_rivals = len(keys) == 2 and keys <= {*LIMITS, *BUDGETS} and keys != {*LIMITS}
-    return are_rivals and str(value) not in ("None", "null", "-1")
+    return are_rivals and str(value) not in (*_NULLS, "-1")
 
 
 def _changes_length(later: Assignment, earlier: Assignment) -> bool:
@@ -203,21 +216,3 @@ def _changes_unit(later: Assignment, earlier: Assignment) -> bool:
 
 def _in_one_file(one: Assignment, other: Assignment) -> bool:
     return one.source == other.source != COMMAND_LINE
-
-
-def overruled_flags(assignments: Sequence[Assignment]) -> Iterator[str]:
-    """A line for each flag that a file given after it undoes."""
-    for index, flag in enumerate(assignments):
-        if flag.source != COMMAND_LINE:
-            continue
-        later = [a for a in assignments[index + 1 :] if _replaces(a, flag)]
-        if later and later[-1].source != COMMAND_LINE:
-            yield f"{later[-1].source} comes after --{flag.key} and overrules it; put files first"
-
-
-def _replaces(later: Assignment, earlier: Assignment) -> bool:
-    drops_options = later.sets_policy and earlier.key.startswith(f"{later.key}.")
-    other_unit = _changes_unit(later, earlier) or _changes_unit(earlier, later)
-    return (
-        later.key == earlier.key or drops_options or other_unit or _changes_length(later, earlier)
-    )

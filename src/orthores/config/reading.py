@@ -27,6 +27,10 @@ _UNSEEN = "[\u00a0\u00ad\u2000-\u200f\u202f\u205f\u2060\u3000\ufeff]"
 _UNSEEN_AS_SYNTAX = rf"(^-?|:){_UNSEEN}|{_UNSEEN}(#|$)|^[\d.]+{_UNSEEN}\d+$"
 
 
+class FlagText(str):
+    """A flag's value as it was typed. Only its option's type tells whether `5` is a number."""
+
+
 class _Loader(yaml.SafeLoader):
     """YAML 1.2 numbers: `1e-3` is a float, `010` is ten, and dates and `1:30` stay text."""
 

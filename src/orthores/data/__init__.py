@@ -18,8 +18,7 @@ from orthores.data.summary import DataCheck
 from orthores.data.text.datasets import PythonDocsDataModule, ShakespeareDataModule, TextDataModule
 from orthores.data.text.token_files import TokenDataModule
 from orthores.formats.files import find_images
-from orthores.formats.images.sources import ImageArray, ImageFiles
-from orthores.formats.images.splits import Split
+from orthores.formats.images.splits import ImageArray, ImageFiles, Split
 
 __all__ = [
     "Augmentation",

@@ -38,12 +38,6 @@ class ExampleBatches(Dataset[Any]):
             return self.collate(examples)
 
 
-def spread_indices(size: int, count: int) -> np.ndarray:
-    """Up to `count` indices from all over a split."""
-    count = min(count, size)
-    return np.arange(count) * size // max(count, 1)
-
-
 def made_examples(make: Callable[[str], Any], split: str, where: str) -> Any:
     """What `make(split)` gives, which is the same in every run if it is generated."""
     with fixed_randomness("dataset", split):

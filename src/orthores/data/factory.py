@@ -5,12 +5,12 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule
 
-from orthores.config.components import construct, find_class, options_of
+from orthores.config.components import Component, find_class, options_of
 from orthores.data.base import DataModule
-from orthores.data.feed import Feed
 from orthores.data.images import datasets
+from orthores.data.images.datamodule import ImageDataModule
 from orthores.data.images.folder import FolderDataModule
-from orthores.data.plain import feed_of
+from orthores.data.plain import PlainData
 from orthores.data.summary import DataCheck
 from orthores.data.text.datasets import PythonDocsDataModule, ShakespeareDataModule, TextDataModule
 from orthores.data.text.token_files import TokenDataModule
@@ -45,25 +45,28 @@ def create_datamodule(name: str = "digits", **options: Any) -> Any:
 
 def check_data(datamodule: LightningDataModule, out_dir: Path) -> DataCheck:
     """Read every example and report on the set. Pictures, if any, go into `out_dir`."""
-    if isinstance(datamodule, DataModule):
-        return datamodule.check_examples(out_dir)
-    return feed_of(datamodule).read_everything()
+    if isinstance(datamodule, ImageDataModule):
+        from orthores.data.images.check import check_images  # a run does not depend on it
+
+        return check_images(datamodule, out_dir)
+    return as_ours(datamodule).check_examples()
 
 
-def build_feed(section: dict[str, Any], seed: int) -> Feed:
+def as_ours(module: LightningDataModule) -> DataModule:
+    return module if isinstance(module, DataModule) else PlainData(module)
+
+
+def build_data(chosen: Component[LightningDataModule], seed: int) -> DataModule:
     """From a config's `data` section. The run's seed goes to a constructor that names `seed`."""
-    cls = find_data_class(section["name"])
-    options = {key: value for key, value in section.items() if key != "name"}
-    if "seed" in options_of(cls):
-        options["seed"] = seed
+    supplied = {"seed": seed} if "seed" in options_of(chosen.constructor) else {}
     with fixed_randomness("data"):
-        module = construct(cls, options, "data")
+        module = chosen.build("data", **supplied)
     # The Trainer calls these again, and a random split must come out the same every time.
     for hook in "prepare_data", "setup":
         setattr(module, hook, fixed_randomness("data", hook)(getattr(module, hook)))
     if isinstance(module, DataModule):
-        _require_passed_on(module, options)
-    return feed_of(module)
+        _require_passed_on(module, chosen.options | supplied)
+    return as_ours(module)
 
 
 def _require_passed_on(module: DataModule, options: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Feeding a run from a plain LightningDataModule, as far as its loaders tell about it."""
+"""What a run can learn of a plain LightningDataModule, which tells only through its loaders."""
 
 import math
 from collections.abc import Sized
@@ -12,11 +12,9 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from orthores.data.base import DataModule
-from orthores.data.feed import Feed
-from orthores.data.loaders import outside_training
+from orthores.data.base import DataModule, outside_training, splits_of
 from orthores.data.plan import BatchLimits, BatchPlan
-from orthores.data.summary import DataSummary, TrainedOn, sampled_summary, splits_of
+from orthores.data.summary import DataSummary, summary_of
 from orthores.errors import InputError
 from orthores.seeds import fixed_randomness
 
@@ -28,34 +26,34 @@ _WHAT_IT_GIVES_UP = (
 )
 
 
-def feed_of(module: LightningDataModule) -> Feed:
-    return Feed(module) if isinstance(module, DataModule) else PlainFeed(module)
+class PlainData(DataModule):
+    """Answers a run's questions for `module`, which is what the Trainer gets."""
 
-
-class PlainFeed(Feed):
-    keeps_shape = shares_itself = False
-    when_reshared = "The data's own loader decides each step's examples, and"
+    follows_plan = False
 
     def __init__(self, module: LightningDataModule) -> None:
-        self.module, self.data = module, DataModule()  # a blank one, whose hooks do nothing
-        self.notes = (f"{type(module).__name__} {_WHAT_IT_GIVES_UP}",)
+        super().__init__()
+        self.module = module
 
-    def open_for_scoring(self, trained: TrainedOn, stage: str) -> DataSummary:
-        return self.open_as(trained, stage)
+    def for_trainer(self) -> LightningDataModule:
+        return self.module
 
-    def _summary(self, stage: str) -> DataSummary:
+    def data_summary(self, stage: str) -> DataSummary:
         datasets = {name: self.whole_loader(name).dataset for name in splits_of(stage)}
         indexed = {
             name: dataset
             for name, dataset in datasets.items()
             if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
         }
-        summary = sampled_summary(self._facts(), indexed, self.fixed_batch(2, [*datasets][-1]))
-        if len(indexed) < len(datasets):  # a stream's first examples may differ in every launch
-            return replace(summary, is_known_by_content=False)
-        return summary
+        summary = summary_of(self.facts(), indexed, self.fixed_batch(2, [*datasets][-1]))
+        return replace(
+            summary,
+            # A stream's first examples may differ in every launch.
+            is_known_by_content=summary.is_known_by_content and len(indexed) == len(datasets),
+            notes=(f"{type(self.module).__name__} {_WHAT_IT_GIVES_UP}",) if stage == "fit" else (),
+        )
 
-    def _facts(self) -> dict[str, Any]:
+    def facts(self) -> dict[str, Any]:
         if facts := getattr(self.module, "facts", None):
             return facts()
         classes = getattr(self.module, "num_classes", None)
@@ -68,7 +66,7 @@ class PlainFeed(Feed):
             batch = self.module.on_after_batch_transfer(batch, 0)
         return apply_to_collection(batch, Tensor, lambda rows: rows[:count] if rows.ndim else rows)
 
-    def plan(self, limits: BatchLimits, train_size: int) -> BatchPlan:
+    def plan_within(self, limits: BatchLimits, train_size: int) -> BatchPlan:
         loader, passes = self.whole_loader("train"), limits.accumulation or 1
         device_batch = loader.batch_size or extract_batch_size(next(iter(loader)))
         try:
@@ -86,14 +84,6 @@ class PlainFeed(Feed):
         global_batch = device_batch * passes * limits.world_size
         sharing = limits.world_size, device_batch, passes
         return BatchPlan(global_batch, *sharing, steps, limits.repeats_first_epoch)
-
-    def plan_settings(self, plan: BatchPlan) -> dict[str, int]:
-        return super().plan_settings(plan) | {"plan.global_batch": plan.global_batch}
-
-    def epoch_limits(self, plan: BatchPlan) -> dict[str, Any]:
-        batches = plan.steps_per_epoch * plan.accumulation
-        overfit = batches if plan.repeats_first_epoch else 0.0
-        return {"limit_train_batches": batches, "overfit_batches": overfit}
 
     def whole_loader(self, split: str) -> DataLoader[Any]:
         where = f"{type(self.module).__name__}.{split}_dataloader"

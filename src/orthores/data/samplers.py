@@ -113,3 +113,9 @@ class EvalSampler:
 
     def is_filler(self, batch_index: int) -> bool:
         return batch_index * self.device_batch * self.world_size + self.rank >= self.size
+
+
+def spread_indices(size: int, count: int) -> np.ndarray:
+    """Up to `count` indices from all over a split."""
+    count = min(count, size)
+    return np.arange(count) * size // max(count, 1)

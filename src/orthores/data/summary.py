@@ -1,17 +1,24 @@
 """What a run learns about its data, and the digest that tells one set from another."""
 
 import hashlib
+import stat
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from orthores.config.components import to_plain
-from orthores.data.examples import ExampleBatches, spread_indices
+from orthores.data.examples import ExampleBatches
+from orthores.data.samplers import spread_indices
+from orthores.formats.cache import file_digest
+from orthores.seeds import fixed_randomness
+from orthores.storage.files import checksum
 
 _SAMPLED_EXAMPLES = 32
+_MAX_READ_EXAMPLES, _MAX_READ_BYTES = 20_000, 32 << 20  # which take about half a second
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,34 +68,71 @@ class DataCheck:
     ok: bool
 
 
-def splits_of(stage: str) -> list[str]:
-    """Those that a stage reads. The last is the one that it scores."""
-    return {"fit": ["train", "val"], "test": ["test"]}.get(stage, ["val"])
-
-
-def sampled_summary(
+def summary_of(
     facts: Mapping[str, Any], splits: Mapping[str, Any], example_batch: Any
 ) -> DataSummary:
-    """Tells map-style sets apart by their sizes and a sample of examples, as they may be huge."""
+    """Of map-style sets. The fingerprint is of a sample, and `content` of all that can be read."""
     plain = to_plain(facts)
-    digest, is_readable = hashlib.sha256(repr(sorted(plain.items())).encode()), True
-    basis = {}
+    fingerprint, is_readable = hashlib.sha256(repr(sorted(plain.items())).encode()), True
+    basis, contents = {}, []
     for name, examples in splits.items():
         indices = spread_indices(len(examples), _SAMPLED_EXAMPLES)
         parts = list(_content(ExampleBatches(examples, list, 0)[indices]))
         sample = b"".join([f"{name} {len(examples)}".encode(), *filter(None, parts)])
-        digest.update(sample)
+        fingerprint.update(sample)
         is_readable &= None not in parts
+        contents.append(_whole_digest(examples, len(sample) // _SAMPLED_EXAMPLES + 1))
         if name != "train" and None not in parts:
-            basis["validation"] = hashlib.sha256(sample).hexdigest()[:16]
+            basis = {"validation": checksum(sample), "validation_content": contents[-1]}
     return DataSummary(
         facts=plain,
         sizes={name: len(examples) for name, examples in splits.items()},
         example_batch=example_batch,
-        settings={"fingerprint": digest.hexdigest()[:16]},
+        settings={
+            "fingerprint": fingerprint.hexdigest()[:16],
+            "content": checksum("".join(contents).encode()),
+        },
         basis=basis,
         is_known_by_content=is_readable,
     )
+
+
+def _whole_digest(examples: Any, bytes_of_one: int) -> str:
+    """A small split is read whole. A large one is known by all that its Dataset holds."""
+    digest = hashlib.sha256()
+    if len(examples) <= min(_MAX_READ_EXAMPLES, _MAX_READ_BYTES // bytes_of_one):
+        with fixed_randomness("content"):
+            for index in range(len(examples)):
+                digest.update(b"".join(filter(None, _content(examples[index]))))
+    else:
+        for part in _held(examples, set()):
+            digest.update(part)
+    return digest.hexdigest()[:16]
+
+
+def _held(value: Any, seen: set[int]) -> Iterator[Any]:
+    """The bytes of the arrays, tables and lists in a Dataset. Its files count by their sizes."""
+    if isinstance(value, np.memmap) and value.filename:
+        yield file_digest(Path(value.filename)).encode()
+    elif isinstance(value, np.ndarray) and value.dtype != object:
+        yield np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+    elif isinstance(value, torch.Tensor | int | float | np.generic):
+        yield from _content(value)
+    elif isinstance(value, str | Path):
+        # A path itself does not count, since the data may be moved.
+        try:
+            status = Path(value).stat()
+            yield str(status.st_size if stat.S_ISREG(status.st_mode) else 0).encode()
+        except (OSError, ValueError):
+            yield str(value).encode(errors="replace")
+    elif isinstance(value, list | tuple | Mapping | np.ndarray):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _held(item, seen)
+    elif hasattr(value, "to_numpy"):  # pandas' and Arrow's
+        yield from _held(value.to_numpy(), seen)
+    elif hasattr(type(value), "__getitem__") and id(value) not in seen:
+        seen.add(id(value))
+        yield from _held(getattr(value, "__dict__", {}), seen)
 
 
 def _content(value: Any) -> Iterator[bytes | None]:

@@ -4,7 +4,7 @@ import io
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -12,38 +12,38 @@ import torch
 from torch import Tensor
 
 from orthores.doctor.findings import Finding
-from orthores.storage.checkpoint import net_weights, read_checkpoint
+from orthores.runs.configuring import as_flags
+from orthores.runs.fit import fit
+from orthores.storage.checkpoint import read_checkpoint
 from orthores.storage.run_folder import RunFolder
 
 _RANK_SECONDS = 900  # only to end a hang: ranks may be slow to start and to compile
 _EXAMPLES_A_RANK = 16
-_VIT = ["--model.arch=vit_nano", "--model.width=32", "--model.depth=2", "--model.heads=2"]
-_RESNET = ["--model.arch=resnetv2_18", "--model.width=16", "--model.depth=[1,1]"]
-_STOP_AFTER_A_STEP = "--trainer.max_time=00:00:00:00"
+_VIT = {"model.arch": "vit_nano", "model.width": 32, "model.depth": 2, "model.heads": 2}
+_RESNET = {"model.arch": "resnetv2_18", "model.width": 16, "model.depth": [1, 1]}
+_STOP_AFTER_A_STEP = {"trainer.max_time": "00:00:00:00"}
 
 
-def check_runs(
-    fit: Callable[[list[str]], int], device: torch.device, ranks: int, scratch: Path
-) -> Iterator[Finding]:
+def check_runs(device: torch.device, ranks: int, scratch: Path) -> Iterator[Finding]:
     """An error is the distance from the unbroken run's weights, over the way that those went."""
     on_gpu = device.type == "cuda"  # only there is BatchNorm shared between ranks
-    options = [
-        *(_RESNET if on_gpu else _VIT),
-        f"--trainer.accelerator={device.type}",
-        f"--data.batch_size={_EXAMPLES_A_RANK * ranks}",
-        "--trainer.max_steps=8",
-        "--trainer.limit_train_batches=4",
-        "--trainer.enable_progress_bar=false",
-        "--optimizer=SGD",  # Adam would hide a gradient of the wrong size
-        "--optimizer.lr=0.02",
-        "--optimizer.momentum=0.9",
-    ]
+    options = (_RESNET if on_gpu else _VIT) | {
+        "trainer.accelerator": device.type,
+        "data.batch_size": _EXAMPLES_A_RANK * ranks,
+        "trainer.max_steps": 8,
+        "trainer.limit_train_batches": 4,
+        "trainer.enable_progress_bar": False,
+        "optimizer": "SGD",  # Adam would hide a gradient of the wrong size
+        "optimizer.lr": 0.02,
+        "optimizer.momentum": 0.9,
+    }
 
-    def weights_after(name: str, *more: str) -> Tensor:
+    def weights_after(name: str, more: Mapping[str, str] = {}) -> Tensor:
         with redirect_stdout(io.StringIO()):
-            if status := fit([*options, *more, f"--run_dir={scratch / name}"]):
-                raise RuntimeError(f"fit ended with status {status}")
-        return _weights(scratch / name)
+            result = fit(options={**options, **more, "run_dir": scratch / name})
+        if result.status == "diverged":
+            raise RuntimeError(f"the run diverged: {result.error}")
+        return _weights(result.folder)
 
     whole, early = weights_after("whole"), weights_after("broken", _STOP_AFTER_A_STEP)
     tolerance = 1e-4 if device.type == "cpu" else 5e-2  # cuDNN convolves in TF32
@@ -58,8 +58,9 @@ def check_runs(
         return
     for name, strategy in (f"{ranks} ranks", "auto"), (f"{ranks} sharded ranks", "fsdp"):
         folder = RunFolder(scratch / strategy)
-        words = [*options, f"--trainer.devices={ranks}", f"--trainer.strategy={strategy}"]
-        if failure := _fit_as_program([*words, f"--run_dir={folder.path}", "--model.compile=true"]):
+        ranked = {"trainer.devices": ranks, "trainer.strategy": strategy, "model.compile": True}
+        flags = as_flags({**options, **ranked, "run_dir": folder.path})
+        if failure := _fit_as_program([assignment.flag for assignment in flags]):
             yield Finding(name, "failed", failure)
         else:
             mode = "compiled" if folder.read_launches()[0]["compiled"] else "eager"
@@ -81,6 +82,6 @@ def _fit_as_program(words: list[str]) -> str | None:
 
 def _weights(folder: Path) -> Tensor:
     """Without BatchNorm's averages, which move far enough to hide a wrong gradient."""
-    weights = net_weights(read_checkpoint(RunFolder(folder).last))
+    weights = read_checkpoint(RunFolder(folder).last).weights
     tensors = [tensor for name, tensor in weights.items() if ".running_" not in name]
     return torch.cat([t.flatten().double() for t in tensors if t.is_floating_point()])

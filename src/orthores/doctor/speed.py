@@ -16,7 +16,6 @@ from orthores.residual.rules.basic import Linear
 from orthores.residual.site import advance
 from orthores.runs.experiment import Experiment
 from orthores.runs.hardware import autocast
-from orthores.training.compiling import compile_task
 from orthores.training.task import Task
 
 _WARM_UP_STEPS, _MIN_ROUNDS = 2, 3
@@ -26,7 +25,7 @@ _STEPS_A_LAP = {"cpu": 1, "cuda": 10, "mps": 5}
 
 def batches(experiment: Experiment) -> Iterator[Any]:
     """Training batches without end: loaded, uploaded and augmented."""
-    data, device = experiment.feed.module, experiment.hardware.device
+    data, device = experiment.data.for_trainer(), experiment.hardware.device
     for batch in chain.from_iterable(repeat(data.train_dataloader())):
         yield data.on_after_batch_transfer(data.transfer_batch_to_device(batch, device, 0), 0)
 
@@ -46,13 +45,13 @@ def measure_speed(experiment: Experiment, backend: str | None, seconds: float) -
     loops = [lambda: step(next(stream)), lambda: step(fixed), lambda: linear_step(fixed)]
     fed, bare, baseline = _time_in_turns(loops, device, seconds)
 
-    size, unit = experiment.plan.device_batch, experiment.feed.data.unit
+    size, unit = experiment.plan.device_batch, experiment.data.unit
     how = (
         f"{experiment.label['arch']}, {experiment.hardware.precision}, device batch {size}, "
         f"{'compiled' if backend else 'eager'}"
     )
     for name, times in ("with", fed), ("without", bare):
-        speed = size * experiment.feed.data.units_per_example / statistics.median(times)
+        speed = size * experiment.data.units_per_example / statistics.median(times)
         text, values = f"{speed:,.0f} {unit}/s ({how})", {f"{unit}_per_second": speed}
         yield Finding(f"speed {name} the input pipeline", "measured", text, dict(values))
     extra = [ours / theirs - 1 for ours, theirs in zip(bare, baseline, strict=True)]
@@ -71,7 +70,7 @@ def _stepper(task: Task, experiment: Experiment, backend: str | None) -> Callabl
     task.to(experiment.hardware.device)
     advance(task.net, step=0, total_steps=length.steps, steps_per_epoch=length.steps_per_epoch)
     if backend:
-        compile_task(task, backend=backend)
+        task.compile_training(backend=backend)
     optimizer = task.build_optimizer()
     for group in optimizer.param_groups:
         group["lr"] = 0.0  # the same work, on weights that cannot diverge

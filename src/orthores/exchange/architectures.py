@@ -5,14 +5,15 @@ The data may come from anyone, so it can name no download, no file and no remote
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from orthores.errors import InputError
 from orthores.models.hugging_face import is_from_transformers
-from orthores.residual.rules.basic import Linear
+from orthores.residual.policy import Policy
 
 _TRANSFORMERS = "transformers.models."
 _TIMM_OPTIONS = {
@@ -43,9 +44,11 @@ def candidates(model: nn.Module, example: Any) -> Iterator[dict[str, Any]]:
         yield from _describe_timm(model, example)
 
 
-def build(architecture: dict[str, Any]) -> nn.Module:
-    """A model with random weights. One of `create_model` has sites already, others have none."""
-    builders = {None: _build_own, "timm": _build_timm, "transformers": _build_transformers}
+def build(architecture: dict[str, Any], policy: Policy) -> nn.Module:
+    """A model with random weights. One of `create_model` has sites under `policy`, others none."""
+    own = partial(_build_own, policy=policy)
+    builders: dict[str | None, Callable[[dict[str, Any]], nn.Module]]
+    builders = {None: own, "timm": _build_timm, "transformers": _build_transformers}
     try:
         return builders[architecture.get("library")](architecture)
     except Exception as error:  # the libraries reject a bad option in any way
@@ -53,14 +56,14 @@ def build(architecture: dict[str, Any]) -> nn.Module:
         raise InputError(f"architecture: cannot be built: {cause}") from error
 
 
-def _build_own(architecture: dict[str, Any]) -> nn.Module:
+def _build_own(architecture: dict[str, Any], policy: Policy) -> nn.Module:
     from orthores.models.factory import build_network
 
     options = dict(architecture)
     arch = options.pop("arch")
     if "/" in arch:  # a library's model, which would download its weights
         options.pop("pretrained", None)
-    net: Any = build_network(arch, options, Linear())
+    net: Any = build_network(arch, options, policy)
     if is_from_transformers(net):  # it is off for training
         net.config.use_cache = net.generation_config.use_cache
     return net

@@ -47,7 +47,7 @@ def read_authors_checkpoint(content: dict[str, Any], policy: Policy | None) -> S
         architecture = _architecture(args, content["model"], dataset[0] if dataset else 32)
     except (KeyError, IndexError, AttributeError, TypeError) as error:
         raise InputError(f"its tensors do not fit args.model ({error!r})") from error
-    model = build(architecture)
+    model = build(architecture, Linear())
     load_authors_weights(model, content["model"])
     preprocessing = None
     if dataset:

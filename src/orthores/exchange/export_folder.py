@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from types import UnionType
 from typing import Any
@@ -14,11 +14,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from orthores.errors import InputError
-from orthores.storage.atomic import write_json
-from orthores.storage.checksums import read_record, require_keys, sha256_of, with_checksum
-from orthores.storage.upgrades import upgraded_export
+from orthores.storage.files import read_record, require_keys, sha256_of, with_checksum, write_json
+from orthores.storage.upgrades import EXPORT_VERSION, upgraded_export
 
-EXPORT_VERSION = 1
 DESCRIPTION, WEIGHTS, ONNX = "orthores.json", "model.safetensors", "model.onnx"
 _MAX_DESCRIPTION_BYTES = 64 * 2**20
 _TYPES: dict[str, type | UnionType] = {
@@ -31,6 +29,8 @@ _TYPES: dict[str, type | UnionType] = {
     "sites": list,
     "buffer_dtype": str | None,
     "data_memory": dict | None,
+    "witness": dict | None,
+    "own_code": dict,
     "tied": dict,
     "sha256": dict,
 }
@@ -50,9 +50,11 @@ class StoredModel:
     sites: list[str] | None = None
     buffer_dtype: str | None = None
     data_memory: dict[str, Any] | None = None
+    witness: dict[str, Any] | None = None
+    own_code: dict[str, str] = field(default_factory=dict)
 
 
-_FIELDS = [field.name for field in fields(StoredModel) if field.name != "weights"]
+_FIELDS = [part.name for part in fields(StoredModel) if part.name != "weights"]
 
 
 def check_destination(folder: Path, *, onnx: bool, overwrite: bool) -> None:

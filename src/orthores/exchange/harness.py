@@ -19,8 +19,8 @@ from tqdm import tqdm
 from orthores.errors import InputError, one_line
 from orthores.exchange.text_model import TextModel
 from orthores.scores import Score
-from orthores.storage.checksums import checksum
 from orthores.storage.evaluations import Finding
+from orthores.storage.files import checksum
 
 ANSWER_BITS = "answer_bits_per_byte"
 

@@ -13,18 +13,19 @@ from orthores.errors import InputError
 from orthores.exchange.architectures import build
 from orthores.exchange.authors_files import is_authors_checkpoint, read_authors_checkpoint
 from orthores.exchange.export_folder import DESCRIPTION, WEIGHTS, StoredModel, read_export
-from orthores.models.factory import find_architecture, needs_download
+from orthores.exchange.sameness import require_function_of_checkpoint, require_function_of_export
+from orthores.models.factory import needs_download
 from orthores.models.hugging_face import untie_as_stored
 from orthores.models.weights import check_fit
 from orthores.residual.installing import apply_policy
 from orthores.residual.policy import Policy
+from orthores.residual.rules.basic import Linear
 from orthores.residual.site import ResidualSite, advance, find_sites, has_sites
 from orthores.residual.spec import from_spec, is_same_policy
 from orthores.retrofitting import retrofit
 from orthores.retrofitting.pretrained import OtherFunctionWarning
 from orthores.retrofitting.values import EXAMPLE_ATTRIBUTE, stand_in
-from orthores.storage.checkpoint import checked_checkpoint, net_weights, read_tensors, with_shards
-from orthores.storage.edits import warn_if_edited
+from orthores.storage.checkpoint import Checkpoint, read_tensors
 
 
 def load(
@@ -35,6 +36,8 @@ def load(
     example_input: Any = None,
 ) -> nn.Module:
     """The stored model under its stored policy, in eval mode. Nothing is downloaded or unpickled.
+
+    It is refused if the code has changed so that the model would compute another function.
 
     The result has `class_names`, `preprocessing` and `data_memory` (whatever else the data asked
     to be remembered, such as a vocabulary). Each is None if the file lacks it.
@@ -51,12 +54,11 @@ def load(
     path = Path(path).expanduser()
     if path.name in (DESCRIPTION, WEIGHTS) and path.is_file():
         path = path.parent
-    is_export = path.is_dir()
     try:
         # Building a model draws initial weights, which must not shift the caller's random numbers.
         with torch.random.fork_rng(devices=[]):
-            stored = read_export(path) if is_export else _read_checkpoint(path, policy)
-            return restore(stored, policy, model, example_input, keep_dtypes=is_export)
+            load_from = _load_export if path.is_dir() else _load_checkpoint
+            return load_from(path, policy, model, example_input)
     except OSError as error:
         raise InputError(f"{error.filename or path}: {error.strerror or error}") from error
     except InputError as error:
@@ -65,29 +67,57 @@ def load(
         raise InputError(f"{path}: {error}") from error
 
 
-def _read_checkpoint(path: Path, policy: Policy | None) -> StoredModel:
+def _load_export(path: Path, policy: Policy | None, model: nn.Module | None, example: Any) -> Any:
+    stored = read_export(path)
+    net = restore(stored, policy, model, example, keep_dtypes=True)
+    if not _replaces_rule(policy, stored):
+        require_function_of_export(net, path, stored.witness, stored.own_code)
+    return net
+
+
+def _load_checkpoint(
+    path: Path, policy: Policy | None, model: nn.Module | None, example: Any
+) -> nn.Module:
     with torch.serialization.safe_globals([argparse.Namespace]):  # a plain bag of attributes
         content = read_tensors(path)
     if is_authors_checkpoint(content):
-        return read_authors_checkpoint(content, policy)
-    entry = checked_checkpoint(path, content)["orthores"]
-    if not isinstance(content.get("state_dict"), dict):
-        raise InputError("has no state_dict")
-    if policy is None:  # a file outside sys.path is known only once it is imported
-        from_spec(entry.get("policy"))
-        if arch := (entry.get("architecture") or {}).get("arch"):
-            find_architecture(arch)
-        warn_if_edited(entry, path)
-    return StoredModel(
-        weights=net_weights(with_shards(path, content, "weights")),
-        architecture=entry.get("architecture"),
-        policy=entry.get("policy"),
-        class_names=entry["classes"],
-        preprocessing=entry["preprocessing"],
-        progress=entry.get("progress"),
-        example_input=entry["example_input"],
-        data_memory=entry["data"] or None,
+        stored = read_authors_checkpoint(content, policy)
+        return restore(stored, policy, model, example, keep_dtypes=False)
+    checkpoint = Checkpoint.of(path, content).with_shards("weights")
+    stored = StoredModel(
+        weights=checkpoint.weights,
+        architecture=checkpoint.architecture or None,
+        policy=checkpoint.policy,
+        class_names=checkpoint.entry["classes"],
+        preprocessing=checkpoint.entry["preprocessing"],
+        progress=checkpoint.progress,
+        example_input=checkpoint.entry["example_input"],
+        data_memory=checkpoint.entry["data"] or None,
     )
+    net = restore(stored, policy, model, example, keep_dtypes=False)
+    if not _replaces_rule(policy, stored):
+        require_function_of_checkpoint(net, checkpoint)
+    return net
+
+
+def _replaces_rule(policy: Policy | None, stored: StoredModel) -> bool:
+    return policy is not None and not is_same_policy(policy, stored.policy)
+
+
+def stored_network(
+    architecture: dict[str, Any] | None, weights: dict[str, Tensor], policy: Policy
+) -> nn.Module:
+    """The network that these weights belong to, still without them."""
+    if not architecture:
+        raise InputError(
+            "its model cannot be rebuilt from a description; build the stock model and call "
+            "orthores.load(path, model=that_model)"
+        )
+    if needs_download(architecture):
+        raise InputError("architecture: lacks the model's config, which is never downloaded")
+    net = build(architecture, policy)
+    untie_as_stored(net, weights)
+    return net
 
 
 def restore(
@@ -98,20 +128,12 @@ def restore(
     *,
     keep_dtypes: bool,
 ) -> nn.Module:
-    replaced = policy is not None and not is_same_policy(policy, stored.policy)
+    replaced = _replaces_rule(policy, stored)
     policy = policy or from_spec(stored.policy)
     progress = _checked_progress(stored.progress)
     keep_dtypes &= model is None
     if model is None:
-        if stored.architecture is None:
-            raise InputError(
-                "its model cannot be rebuilt from a description; build the stock model and call "
-                "orthores.load(path, model=that_model)"
-            )
-        if needs_download(stored.architecture):
-            raise InputError("architecture: lacks the model's config, which is never downloaded")
-        model = build(stored.architecture)
-        untie_as_stored(model, stored.weights)
+        model = stored_network(stored.architecture, stored.weights, Linear())
     # Before the model is changed, as it may be the caller's.
     backbone = _backbone(model, stored.weights)
     check_fit(model, _backbone(model, model.state_dict()), backbone)

@@ -21,8 +21,7 @@ from orthores.residual.spec import from_spec, is_same_policy, reloadable_spec
 from orthores.retrofitting.installing import retrofit
 from orthores.retrofitting.pretrained import OtherFunctionWarning
 from orthores.retrofitting.values import EXAMPLE_ATTRIBUTE, stand_in
-from orthores.storage.atomic import atomic_file
-from orthores.storage.checksums import check_format_version
+from orthores.storage.files import atomic_file, check_format_version
 
 RULE_FILE = "orthores_rule.safetensors"
 _RULE_VERSION = 1

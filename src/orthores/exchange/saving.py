@@ -19,12 +19,12 @@ from orthores.exchange.architectures import candidates
 from orthores.exchange.export_folder import StoredModel, check_destination, write_export
 from orthores.exchange.loading import restore
 from orthores.exchange.onnx_file import check_onnx_is_possible, write_onnx
+from orthores.exchange.sameness import users_source
+from orthores.models.witness import input_outline, record_witness
 from orthores.residual.probe import StreamRecorder, call_model, side_pass
 from orthores.residual.site import find_sites
 from orthores.residual.spec import reloadable_spec, to_spec
 from orthores.retrofitting.values import (
-    EXAMPLE_ATTRIBUTE,
-    image_outline,
     map_tensors,
     outline,
     outputs_agree,
@@ -86,9 +86,7 @@ def _describe(model: nn.Module, example: Any) -> StoredModel:
             "the sites differ in policy or progress, but an export holds one of each; give the "
             "whole model one policy, such as PerLayer"
         )
-    outlined = getattr(model, EXAMPLE_ATTRIBUTE, None) if example is None else outline(example)
-    if outlined is None and isinstance(own := getattr(model, "architecture", None), dict):
-        outlined = _usual_input(own)
+    outlined = input_outline(model) if example is None else outline(example)
     dtypes = {buffer.dtype for buffer in model.buffers() if buffer.is_floating_point()}
     return StoredModel(
         weights=dict(model.state_dict()),
@@ -99,17 +97,11 @@ def _describe(model: nn.Module, example: Any) -> StoredModel:
         data_memory=_plain_attribute(model, "data_memory", dict),
         progress=None if progress is None else dataclasses.asdict(progress),
         example_input=outlined,
+        witness=record_witness(model, outlined),
+        own_code=users_source(model).digests,
         sites=[site.info.name for site in sites],
         buffer_dtype=str(dtypes.pop()).removeprefix("torch.") if len(dtypes) == 1 else None,
     )
-
-
-def _usual_input(architecture: dict[str, Any]) -> dict[str, Any] | None:
-    if "image_size" in architecture:
-        return image_outline(architecture["image_size"])
-    if architecture.get("context") and "vocab_size" in architecture:
-        return outline(torch.ones(2, architecture["context"], dtype=torch.int64))
-    return None
 
 
 def _class_names(model: Any) -> list[str] | None:

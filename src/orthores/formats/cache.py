@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from orthores.storage.atomic import atomic_file, remove_partial_files
+from orthores.storage.files import atomic_file, file_checksum, remove_partial_files
 
 Index = dict[str, np.ndarray]
 """Arrays that describe a data set's files, kept in the cache as .npz."""
 
 _INDEX_VERSION = 1
+_SMALL_FILE_BYTES = 64 << 20
 
 
 def cache_folder(chosen: str | None) -> Path:
@@ -78,3 +79,18 @@ def read_index(path: Path, stamp: str) -> Index | None:
             return {str(key): stored[key] for key in keys}
     except Exception:  # zipfile and NumPy raise many types for damaged bytes
         return None
+
+
+def cached_digest(cache: Path, stamp: str, compute: Callable[[], str]) -> str:
+    """A digest that is slow to compute, and that stays the same while `stamp` does."""
+    index = cached_index(index_path(cache, stamp), stamp, lambda: {"digest": np.array(compute())})
+    return str(index["digest"])
+
+
+def file_digest(path: Path) -> str:
+    """Of a file of any size. A large one is read only once."""
+    status = path.stat()
+    if status.st_size < _SMALL_FILE_BYTES:
+        return file_checksum(path)
+    stamp = entry_name(path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return cached_digest(cache_folder(None), stamp, lambda: file_checksum(path))

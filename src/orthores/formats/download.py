@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from orthores.errors import InputError
 from orthores.formats.cache import sole_writer
-from orthores.storage.atomic import atomic_file
+from orthores.storage.files import atomic_file
 
 _MAX_BYTES = 1 << 30
 _TIMEOUT_SECONDS = 30

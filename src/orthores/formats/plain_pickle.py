@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-_INTEGER_CODES = {f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)}
+_INTEGER_CODES = {"i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"}
 
 
 class _DType:

@@ -6,8 +6,14 @@ from typing import Any
 
 from torch import nn
 
-from orthores.config.components import Option, construct, find_class, options_of, to_plain
-from orthores.config.first_release import UNSET_OPTIONS, means_unset
+from orthores.config.components import (
+    Option,
+    construct,
+    find_class,
+    options_of,
+    plain_options,
+    to_plain,
+)
 from orthores.errors import InputError
 from orthores.models import gpt, hugging_face, resnet, vit
 from orthores.residual.installing import apply_policy
@@ -23,53 +29,44 @@ _NOT_STORED = ("checkpointing", "pretrained")  # they do not describe the traine
 class Architecture:
     """A constructor, and the arguments that a named size gives it.
 
-    `unset` has options that its configs hold even if it lacks them, with their values.
     `data_memory` is for the data to recall before it is opened, such as a model's own tokenizer.
     """
 
     constructor: Callable[..., nn.Module]
     size: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    unset: Mapping[str, Any] = field(default_factory=dict, hash=False)
     data_memory: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     @property
     def options(self) -> dict[str, Option]:
         """Null stands for the size's value."""
-        options = {k: v for k, v in options_of(self.constructor).items() if k not in _SUPPLIED}
-        for name in options.keys() & self.left_to_size:
+        options = {k: v for k, v in plain_options(self.constructor).items() if k not in _SUPPLIED}
+        for name in options.keys() & self.size.keys():
             kind = options[name].type
             options[name] = replace(options[name], type=kind | None, default=None, required=False)
         return options
 
-    @property
-    def left_to_size(self) -> set[str]:
-        return {*self.size, *(name for name, value in self.unset.items() if value is None)}
-
 
 _SUPPLIED = ("arch", "policy")  # to a constructor that names them
 NAMED = {
-    **{name: Architecture(vit.ViT, size, UNSET_OPTIONS) for name, size in vit.SIZES.items()},
-    **{
-        name: Architecture(resnet.ResNetV2, size, UNSET_OPTIONS)
-        for name, size in resnet.SIZES.items()
-    },
+    **{name: Architecture(vit.ViT, size) for name, size in vit.SIZES.items()},
+    **{name: Architecture(resnet.ResNetV2, size) for name, size in resnet.SIZES.items()},
     **{name: Architecture(gpt.GPT, size) for name, size in gpt.SIZES.items()},
 }
 PREFIXES = ("timm/NAME", "hf/NAME")
 
 
-def find_architecture(arch: str) -> Architecture:
+def find_architecture(arch: str, key: str = "arch") -> Architecture:
     if arch in NAMED:
         return NAMED[arch]
     if str(arch).startswith("timm/"):
         from orthores.models.stock import create_timm_model
 
-        return Architecture(create_timm_model, unset=UNSET_OPTIONS)
+        return Architecture(create_timm_model)
     if str(arch).startswith(hugging_face.PREFIX):
         tokenizer = {"tokenizer": hugging_face.source_of(arch)}
         return Architecture(hugging_face.create_causal_model, data_memory=tokenizer)
     names = dict.fromkeys([*NAMED, *PREFIXES], nn.Module)
-    return Architecture(find_class(arch, nn.Module, names, "arch"))
+    return Architecture(find_class(arch, nn.Module, names, key))
 
 
 def create_model(
@@ -92,25 +89,27 @@ def create_model(
     return net
 
 
-def build_network(arch: str, options: Mapping[str, Any], policy: Policy) -> nn.Module:
-    """`create_model`, except that a network without sites is returned as it is."""
+def build_network(
+    arch: str, options: Mapping[str, Any], policy: Policy, where: str = ""
+) -> nn.Module:
+    """`create_model`, except that a network without sites is returned as it is.
+
+    `where` is the section of a config that holds the options.
+    """
     found = find_architecture(arch)
-    known = found.options
-    arguments = {n: o.default for n, o in known.items() if o.type is not None and not o.required}
+    named = options_of(found.constructor)
     for name, value in options.items():
-        if name in known:
-            arguments[name] = value
-        elif not means_unset(name, value):
+        if name not in named:
             raise InputError(f"{name} is set to {value}, but {arch} has no such option", key=name)
-    given = {k: v for k, v in arguments.items() if v is not None or k not in found.left_to_size}
+    arguments = {n: o.default for n, o in found.options.items() if not o.required} | dict(options)
+    given = {k: v for k, v in arguments.items() if v is not None or k not in found.size}
     try:
         arguments = to_plain({**found.size, **given})
     except TypeError as error:
         raise InputError(f"the options of {arch} could not be stored: {error}") from error
 
-    named = options_of(found.constructor)
     supplied = {k: v for k, v in {"arch": arch, "policy": policy}.items() if k in named}
-    net: Any = construct(found.constructor, arguments | supplied)
+    net: Any = construct(found.constructor, arguments | supplied, where)
     if any(map(nn.parameter.is_lazy, net.parameters())):
         raise InputError(
             f"{arch} has lazy layers; give their sizes, which the data's facts can tell", key="arch"

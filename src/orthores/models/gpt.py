@@ -10,13 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from orthores.errors import InputError
-from orthores.models.shared_options import require_choice, require_positive, require_rate
+from orthores.errors import InputError, require_choice, require_positive, require_rate
 from orthores.residual.installing import apply_policy
 from orthores.residual.policy import Policy, SiteInfo
 from orthores.residual.site import ResidualSite
-from orthores.residual.update import State
-from orthores.residual.wiring import Branch, Wiring
+from orthores.residual.update import Branch, State, Wiring
 
 SIZES = {
     "gpt_nano": {"width": 128, "depth": 4, "heads": 4},

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from orthores.errors import InputError, one_line
-from orthores.models.shared_options import require_positive
+from orthores.errors import InputError, one_line, require_positive
 from orthores.residual.policy import Policy
 from orthores.residual.probe import side_pass
 from orthores.retrofitting import retrofit

@@ -9,15 +9,8 @@ from timm.layers import DropPath
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from orthores.errors import InputError
-from orthores.models.shared_options import (
-    LARGE_IMAGE,
-    Init,
-    initialise,
-    require_choice,
-    require_positive,
-    require_rate,
-)
+from orthores.errors import InputError, require_choice, require_positive, require_rate
+from orthores.models.weights import LARGE_IMAGE, Init, initialise
 from orthores.residual.installing import apply_policy
 from orthores.residual.policy import Policy, SiteInfo
 from orthores.residual.site import ResidualSite
@@ -147,7 +140,8 @@ class ResNetV2(nn.Module):
                 channels = block.outputs
         self.norm = nn.LayerNorm(channels) if final_norm else nn.Identity()
         self.head = nn.Linear(channels, num_classes)
-        initialise(self, init)
+        if init != "default":
+            initialise(self, init)
         apply_policy(self, policy)
 
     def forward(self, images: Tensor) -> Tensor:

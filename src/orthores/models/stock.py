@@ -10,8 +10,7 @@ from safetensors.torch import load_file
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import Tensor, nn
 
-from orthores.errors import InputError
-from orthores.models.shared_options import require_positive, require_rate
+from orthores.errors import InputError, require_positive, require_rate
 from orthores.residual.installing import apply_policy
 from orthores.residual.policy import Policy
 from orthores.residual.rules.basic import Linear

@@ -10,20 +10,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from orthores.errors import InputError
-from orthores.models.shared_options import (
-    LARGE_IMAGE,
-    Init,
-    initialise,
-    require_choice,
-    require_positive,
-    require_rate,
-)
+from orthores.errors import InputError, require_choice, require_positive, require_rate
+from orthores.models.weights import LARGE_IMAGE, Init, initialise
 from orthores.residual.installing import apply_policy
 from orthores.residual.policy import Policy, SiteInfo
 from orthores.residual.site import ResidualSite
-from orthores.residual.update import State
-from orthores.residual.wiring import Branch, Wiring
+from orthores.residual.update import Branch, State, Wiring
 
 SIZES = {
     "vit_nano": {"width": 96, "depth": 6, "heads": 3},
@@ -138,7 +130,8 @@ class ViT(nn.Module):
         self.blocks: Any = nn.ModuleList(_Block(i, width, heads, drop_path) for i in range(depth))
         self.norm = nn.LayerNorm(width) if final_norm else nn.Identity()
         self.head = nn.Linear(width, num_classes)
-        initialise(self, init)
+        if init != "default":
+            initialise(self, init)
         apply_policy(self, policy, new_weights=True)
 
     def forward(self, images: Tensor) -> Tensor:

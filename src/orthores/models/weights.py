@@ -1,13 +1,15 @@
-"""Loading weights: whether they fit, and their names in the code of the paper's authors."""
+"""A network's weights: how they start, whether stored ones fit, and the authors' names for them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from orthores.errors import InputError
-from orthores.residual.inventory import policy_parameters
+from orthores.errors import InputError, require_choice
+from orthores.residual.site import policy_parameters
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # added by DDP and torch.compile
 _RESNET_BLOCK = re.compile(r"^stage(\d+)\.(\d+)\.(.*)")
@@ -20,6 +22,26 @@ _PREFIXES = {
     "linear.1.": "head.",
     "linear.": "head.",
 }
+
+Init = Literal["default", "xavier", "kaiming", "orthogonal"]
+
+LARGE_IMAGE = 128  # above this side, ImageNet's patch size and stem are the default
+
+_INITIALISERS: dict[str, Callable[[Tensor], Tensor]] = {
+    "xavier": nn.init.xavier_uniform_,
+    "kaiming": partial(nn.init.kaiming_normal_, nonlinearity="relu"),
+    "orthogonal": nn.init.orthogonal_,
+}
+
+
+def initialise(model: nn.Module, init: str) -> None:
+    """Replace the default weights. Call it before `apply_policy`, to spare a rule's own layers."""
+    require_choice("init", init, ["default", *_INITIALISERS])
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d | nn.Linear):
+            _INITIALISERS[init](module.weight)
+            if module.bias is not None:
+                nn.init.zeros_(module.bias)
 
 
 def check_fit(model: nn.Module, own: dict[str, Tensor], weights: dict[str, Tensor]) -> None:

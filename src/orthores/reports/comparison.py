@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import optimize, stats
 
-from orthores.config.identity import changed_keys
+from orthores.config.identity import OF_THE_DATA, Settings, diff
 from orthores.reports.likeness import PER_BYTE, TOKENIZER, VALIDATION, may_pair, unlike
 from orthores.reports.stored_run import StoredRun, policy_class
 from orthores.scores import Score
@@ -62,12 +62,8 @@ class Arm:
         return (self.done or self.started or self.runs)[0]
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         return self.example.settings
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return self.example.options
 
     @property
     def scores(self) -> tuple[Score, ...]:
@@ -150,11 +146,11 @@ class Comparison:
         return self.warnings + problems
 
 
-def differing_keys(settings: Iterable[dict[str, Any]]) -> list[str]:
+def differing_keys(settings: Iterable[Settings]) -> list[str]:
     """The keys, the seed apart, on which some of these disagree."""
-    first, *others = list(settings) or [{}]
+    first, *others = list(settings) or [Settings()]
     # By fit's own rule, so that a run which the sweep takes for done is counted here too.
-    keys = {key for other in others for key in changed_keys(first, other)}
+    keys = {key for other in others for key in diff(first, other)}
     return sorted(keys - {"seed_everything"})
 
 
@@ -182,10 +178,6 @@ def confounds(group: Group) -> list[str]:
     for arm in group.arms:
         if keys := differing_keys(run.settings for run in arm.started):
             warnings.append(f"The seeds of {group.label(arm)} differ in {', '.join(keys)}.")
-        if keys := _changed_defaults(arm.started):
-            warnings.append(
-                f"The seeds of {group.label(arm)} had different defaults for {', '.join(keys)}."
-            )
         if len({run.scores[:1] for run in arm.started}) > 1:
             warnings.append(f"The seeds of {group.label(arm)} are judged by different scores.")
         if names := _unlike((arm.started[0], run) for run in arm.started):
@@ -200,7 +192,7 @@ def confounds(group: Group) -> list[str]:
         warnings.append(f"The arms{where} were not tuned over the same values.")
     expected = list(group.varies)
     if any(key.startswith(("data.", "trainer.devices")) for key in group.varies):
-        expected += ["plan", "data.fingerprint", "data.image_size", "trainer.sync_batchnorm"]
+        expected += [*OF_THE_DATA, "plan", "trainer.sync_batchnorm"]
     started = [arm for arm in group.arms if arm.started]
     reference = group.baseline if group.baseline in started else next(iter(started), None)
     for arm in started:
@@ -208,8 +200,8 @@ def confounds(group: Group) -> list[str]:
         ours, theirs = arm.settings, reference.settings
         if keys := [key for key in differing_keys([ours, theirs]) if not is_under(key, expected)]:
             details = "; ".join(
-                f"{key} is {shown(arm.options, key, keys)}, "
-                f"not {shown(reference.options, key, keys)}"
+                f"{key} is {shown(arm.settings, key, keys)}, "
+                f"not {shown(reference.settings, key, keys)}"
                 for key in keys
             )
             warnings.append(
@@ -252,29 +244,6 @@ def unequal_histories(group: Group) -> list[str]:
         for arm, run in runs
         if run.changes
     ]
-
-
-def _changed_defaults(runs: list[StoredRun]) -> list[str]:
-    """An edit to a constructor changes what runs with equal settings do."""
-    first: dict[str, Any] = {}
-    changed = set()
-    for run in runs:
-        for key, value in run.defaults.items():
-            if first.setdefault(key, value) != value:
-                changed.add(key)
-    return sorted(changed)
-
-
-def speed_caveats(groups: Iterable[Group]) -> list[str]:
-    """For runs of a release whose ViT skipped work under some rules only."""
-    caveats = []
-    for group in groups:
-        results = {group.label(arm): arm.example.result for arm in group.arms}
-        notes = {name: r["speed_note"] for name, r in results.items() if "speed_note" in r}
-        if len(set(notes.values())) > 1:
-            work = (f"in {arm}, {note or 'nothing is skipped'}" for arm, note in notes.items())
-            caveats.append(f"Speeds are not comparable, as the work differs: {'; '.join(work)}.")
-    return caveats
 
 
 @dataclass(frozen=True)

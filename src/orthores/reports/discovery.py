@@ -6,8 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from orthores.config.first_release import counts_at_default
-from orthores.config.identity import BATCH_SHARING, settings_of
+from orthores.config.identity import (
+    BATCH_SHARING,
+    DATA_CONTENT,
+    OF_THE_DATA,
+    OF_THE_DEVICES,
+    Settings,
+    diff,
+)
 from orthores.errors import InputError
 from orthores.reports.comparison import (
     Arm,
@@ -18,15 +24,15 @@ from orthores.reports.comparison import (
     differing_keys,
     is_under,
     shown,
-    speed_caveats,
     unequal_histories,
 )
 from orthores.reports.likeness import code_warnings, judge_alike, number_versions
 from orthores.reports.stored_run import StoredRun, read_run
 from orthores.storage.run_folder import search
 from orthores.storage.sweep_file import listed_runs, read_sweep
+from orthores.storage.versions import first_version
 
-_DERIVED = ("plan", "data.fingerprint", "trainer.sync_batchnorm")
+_DERIVED = ("plan", *DATA_CONTENT, "trainer.sync_batchnorm")
 
 
 def read_comparison(root: Path) -> Comparison:
@@ -35,8 +41,10 @@ def read_comparison(root: Path) -> Comparison:
     for sweep in sweeps:
         _add_sweep(found, sweep, "" if sweep == root else sweep.relative_to(root).as_posix())
     listed = {run.folder for _, arm in found.arms() for run in arm.all_runs}
-    loose = []
+    loose, versioned = [], {first_version(folder) for folder in listed if folder}
     for folder in sorted(set(under.runs) - listed):
+        if first_version(folder) in versioned:
+            continue  # another version of the code made it, and the sweep has moved on
         if any(folder.is_relative_to(sweep) for sweep in sweeps):
             found.warnings.append(f"{folder} is not part of the study as it stands; left out.")
         else:
@@ -53,7 +61,6 @@ def read_comparison(root: Path) -> Comparison:
     found.warnings += code_warnings(found.versions, started)
     found.warnings += [warning for group in found.groups for warning in confounds(group)]
     found.warnings += [warning for group in found.groups for warning in unequal_histories(group)]
-    found.warnings += speed_caveats(found.groups)
     return found
 
 
@@ -88,17 +95,21 @@ def _add_sweep(found: Comparison, sweep: Path, prefix: str) -> None:
 
 def _unequal_overrides(entries: list[dict[str, Any]]) -> list[str]:
     """Parts of a sweep may have had other flags, and some tables compare across its grid."""
-    given = [entry["overrides"] for entry in entries]
-    flags = [{key[2:]: value for key, value in zip(g[::2], g[1::2], strict=True)} for g in given]
-    keys = differing_keys(map(settings_of, flags))
+    flags = []
+    for entry in entries:
+        given = zip(entry["overrides"][::2], entry["overrides"][1::2], strict=True)
+        flags.append(
+            Settings({key[2:]: text for key, text in given if key[2:] in entry["settings"]})
+        )
+    keys = differing_keys(flags)
     return [f"Not all runs had the same overrides: --{', --'.join(keys)}."] if keys else []
 
 
 def _listed_run(sweep: Path, entry: dict[str, Any]) -> StoredRun:
-    run = read_run(sweep / entry["folder"], seed=entry["seed"], planned=entry["settings"])
-    planned = entry["settings"]
-    differing = differing_keys([run.settings, planned])
-    keys = [key for key in differing if key in planned or not counts_at_default(key, planned)]
+    planned = Settings.stored_in(entry)
+    run = read_run(sweep / entry["folder"], seed=entry["seed"], planned=planned)
+    unknown = {*OF_THE_DATA, *OF_THE_DEVICES, "data.root"} - planned.keys()  # as on a login node
+    keys = diff(run.settings, planned, {"seed_everything", *unknown}) if planned else []
     if keys and set(keys) <= set(BATCH_SHARING) and run.seed == entry["seed"]:
         run.problems.add(f"{run.folder} ran with another {', '.join(keys)} than is now planned.")
     elif keys or run.seed != entry["seed"]:
@@ -117,8 +128,9 @@ def _add_loose_runs(found: Comparison, runs: list[StoredRun]) -> None:
         by_policy = _partition(members, lambda run: run.result["label"]["policy"])
         split = {k for same in by_policy.values() for k in differing_keys(r.settings for r in same)}
         keys = sorted(key for key in split if not is_under(key, _DERIVED))
-        if any(map(_mixes_data, _split(members, keys).values())):  # as two folders of files do
-            keys.append("data.fingerprint")
+        for key in DATA_CONTENT:  # as two folders of files differ
+            if any(_mixes_data(part, key) for part in _split(members, keys).values()):
+                keys.append(key)
         prefix = family if len(families) > 1 or found.groups else ""
         parts = _split(members, keys)
         if len(by_policy) == 1 and keys:  # one policy: those settings are what is compared
@@ -153,19 +165,23 @@ def _partition(
     return parts
 
 
-def _mixes_data(runs: list[StoredRun]) -> bool:
-    pairs = {(run.result["label"]["policy"], run.settings.get("data.fingerprint")) for run in runs}
+def _mixes_data(runs: list[StoredRun], key: str) -> bool:
+    pairs = {
+        (run.result["label"]["policy"], run.settings[key]) for run in runs if key in run.settings
+    }
     return len(pairs) > len({policy for policy, _ in pairs})
 
 
 def _split(runs: list[StoredRun], keys: list[str]) -> dict[str, list[StoredRun]]:
     """The runs that agree on these settings, under a name that gives their values."""
-    alike = _partition(runs, lambda run: repr([run.settings.get(key) for key in keys]))
+    defaults = {key: value for run in runs for key, value in run.settings.defaults.items()}
+    # A run that is older than an option had its default.
+    alike = _partition(runs, lambda run: repr([(defaults | run.settings).get(key) for key in keys]))
     parts: dict[str, list[StoredRun]] = {}
     for part in alike.values():
-        options = {key: value for run in part for key, value in run.options.items()}
+        options = {key: value for run in part for key, value in run.settings.items()}
         name = ", ".join(f"{key}={shown(options, key, keys)}" for key in keys)
-        while name in parts:  # a value was given to some, and later became the default
+        while name in parts:  # two values may read alike
             name += "'"
         parts[name] = part
     return parts

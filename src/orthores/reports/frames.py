@@ -36,7 +36,7 @@ class Runs:
             names
             | {"status": run.status, "folder": run.folder and str(run.folder)}
             | {column: run.result.get(column) for column in columns}
-            | run.options
+            | run.settings
             for names, run in self._runs
         )
 
@@ -67,7 +67,7 @@ class Runs:
 
 
 def _result_columns(runs: list[StoredRun]) -> list[str]:
-    results = [run.result for run in runs if run.scores] or [upgraded_result({})]
+    results = [run.result for run in runs if run.scores] or [upgraded_result({"format_version": 1})]
     scores = [key for result in results for s in scores_of(result) for key in s.summarise([])]
     speeds = [f"{result['unit']}_per_second" for result in results]
     return list(

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from orthores.config.identity import DATA_CONTENT
 from orthores.errors import InputError
 from orthores.reports.comparison import Arm, Comparison, Group
 from orthores.reports.score_tables import difference_cell, difference_note, summary_cell
@@ -12,7 +13,7 @@ from orthores.storage.evaluations import read_evaluation
 from orthores.storage.run_folder import RunFolder
 
 _Set = tuple[str, str]  # its name, and the checkpoint
-_OF_VALIDATION = ("data.fingerprint", "trainer.limit_val_batches", "trainer.overfit_batches")
+_OF_VALIDATION = (*DATA_CONTENT, "trainer.limit_val_batches", "trainer.overfit_batches")
 
 
 def held_out_runs(run: StoredRun) -> dict[_Set, StoredRun]:
@@ -23,7 +24,7 @@ def held_out_runs(run: StoredRun) -> dict[_Set, StoredRun]:
             kept.append(read_evaluation(path))
         except InputError as error:
             run.problems.add(f"{error}, so it is left out")
-    settings = {key: value for key, value in run.settings.items() if key not in _OF_VALIDATION}
+    settings = run.settings.without(_OF_VALIDATION)
     others = {key: value for key, value in run.result.items() if not key.startswith("val_")}
     found = {}
     for evaluation in sorted(kept, key=lambda evaluation: evaluation["time"]):

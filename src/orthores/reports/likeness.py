@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from orthores.config.identity import LENGTH
@@ -11,7 +11,7 @@ from orthores.errors import InputError
 from orthores.reports.stored_run import StoredRun
 from orthores.scores import Score
 from orthores.storage.run_folder import RunFolder
-from orthores.storage.source import Source, listed, sources_of
+from orthores.storage.source import Origin, Source, listed
 
 PER_BYTE = "bits_per_byte"  # the one score that means the same under every tokenizer
 TOKENIZER, VALIDATION = "tokenizer", "validation data"
@@ -30,15 +30,15 @@ def _recorded(read: Callable[[StoredRun], object]) -> Callable[[StoredRun, Store
 
 
 def _tokenizer(run: StoredRun) -> str | None:
-    # The second release put it after the fingerprint of the tokens.
-    older = str(run.settings.get("data.fingerprint")).partition("-")[2]
-    return run.basis.get("tokenizer") or (older if run.unit == "tokens" else "") or None
+    return run.basis.get("tokenizer")
 
 
 def _other_validation(a: StoredRun, b: StoredRun) -> bool:
     limits = ("trainer.limit_val_batches", "trainer.overfit_batches")
     is_cut = any(run.settings.get(key) for run in (a, b) for key in limits)
     if is_cut and _recorded(lambda run: run.result.get("val_samples"))(a, b):
+        return True
+    if _recorded(lambda run: run.basis.get("validation_content"))(a, b):
         return True
     key = "text" if _recorded(_tokenizer)(a, b) else "validation"
     if key in a.basis and key in b.basis:
@@ -58,7 +58,7 @@ def _other_inputs(a: StoredRun, b: StoredRun) -> bool:
 
 def _steps(run: StoredRun) -> int | None:
     """Under equal FLOPs, they are meant to differ."""
-    return run.result["steps"] if run.done and "budget.flops" not in run.settings else None
+    return run.result["steps"] if run.done and not run.settings.get("budget.flops") else None
 
 
 _TRAITS = {
@@ -75,7 +75,8 @@ def unlike(a: StoredRun, b: StoredRun) -> list[str]:
     return [
         name
         for name, trait in _TRAITS.items()
-        if trait.differs(a, b) and all(a.options.get(k) == b.options.get(k) for k in trait.settings)
+        if trait.differs(a, b)
+        and all(a.settings.get(k) == b.settings.get(k) for k in trait.settings)
     ]
 
 
@@ -99,9 +100,12 @@ def number_versions(runs: Sequence[StoredRun]) -> list[Source]:
     for run in sorted(runs, key=_first_launch):
         if run.folder is None or not (run.result["own_code"] or any(run.result["sources"])):
             continue
-        key = json.dumps([run.result["sources"], run.result["own_code"]])
+        origin = Origin.stored_in(run.result)
+        key = json.dumps([origin.sources, origin.own_code, origin.input_files])
         if key not in numbers:
-            sources, problems = sources_of(run.result, RunFolder(run.folder).source)
+            sources, problems = origin.read_sources(RunFolder(run.folder).source)
+            # A run that was repeated after its teacher or its start had changed is a version too.
+            sources = [replace(one, inputs=origin.input_files) for one in sources]
             run.problems |= {*problems}
             found = [_place_among(versions, source) for source in sources if source.digests]
             numbers[key] = tuple(dict.fromkeys(found))
@@ -112,7 +116,11 @@ def number_versions(runs: Sequence[StoredRun]) -> list[Source]:
 def _place_among(versions: list[Source], source: Source) -> int:
     for index, known in enumerate(versions):
         if not source.edits_since(known):
-            versions[index] = Source(source.digests | known.digests, source.files | known.files)
+            versions[index] = Source(
+                source.digests | known.digests,
+                source.files | known.files,
+                source.inputs | known.inputs,
+            )
             return index + 1
     versions.append(source)
     return len(versions)

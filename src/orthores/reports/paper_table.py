@@ -12,7 +12,7 @@ from orthores.reports.score_tables import cost_cells, difference_cell, summary_c
 from orthores.reports.single_figure import chosen_labels, chosen_score, require_known
 from orthores.reports.table import BETTER, BLANK, FORMATS, Cell, Table
 from orthores.scores import Score
-from orthores.storage.atomic import write_text
+from orthores.storage.files import write_text
 
 
 def _cost(heading: str) -> tuple[str, Callable[[Group, Arm, Score], Cell]]:

@@ -33,7 +33,7 @@ from orthores.reports.table import FORMATS, Table
 from orthores.reports.transitions import transition_table
 from orthores.reports.tuning import tuning_contents
 from orthores.reports.weight_figure import weight_figures
-from orthores.storage.atomic import atomic_file, write_text
+from orthores.storage.files import atomic_file, write_text
 
 _DPI = 160
 _MAX_ARMS_IN_A_PLOT = 200
@@ -154,7 +154,7 @@ def save_item(item: Plot | Table, out: Path) -> dict[str, Any]:
 
 def _save_code(lines: str, out: Path) -> dict[str, Any]:
     write_text(out / "code.diff", lines)
-    caption = "The edited files, from each version to the next, and then those that came or went."
+    caption = "The edited files, from each version to the next."
     if len(lines) > _MAX_CODE_CHARACTERS:
         caption += f" Only the first {_MAX_CODE_CHARACTERS:,} characters are shown here."
     shown = lines[:_MAX_CODE_CHARACTERS]

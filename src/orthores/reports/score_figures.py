@@ -17,7 +17,6 @@ from orthores.reports.comparison import (
     Group,
     deciding_scores,
     difference_from_baseline,
-    speed_caveats,
 )
 from orthores.reports.score_tables import difference_note, not_counted
 from orthores.reports.style import Plot, Sheet
@@ -73,7 +72,6 @@ def curve_figure(name: str, group: Group) -> Plot | None:
         f"{style.BAND_NOTE} The loss is averaged over at most {_MAX_POINTS} windows of steps. "
         f"{_CLOCK_NOTE}"
     )
-    caption = " ".join([caption, *speed_caveats([group])])
     return Plot(name, style.titled("Training curves", group), caption, figure)
 
 
@@ -123,7 +121,7 @@ def against_time(name: str, group: Group, sheet: Sheet, score: Score | None = No
     figure, axes, note = _bands(group, sheet, [(arm, x / unit, seeds) for arm, x, seeds in timed])
     axes.set(xlabel=f"Wall clock ({word})", xlim=(0, None))
     axes.set_ylabel(style.score_axis(score))
-    caption = " ".join([note, _CLOCK_NOTE, *speed_caveats([group])])
+    caption = f"{note} {_CLOCK_NOTE}"
     return Plot(name, style.titled("Score against time", group), caption, figure)
 
 

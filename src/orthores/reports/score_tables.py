@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
+from orthores.config.identity import DATA_CONTENT
 from orthores.reports.comparison import (
     Arm,
     Comparison,
@@ -13,7 +14,6 @@ from orthores.reports.comparison import (
     difference_from_baseline,
     differing_keys,
     is_under,
-    speed_caveats,
 )
 from orthores.reports.paper.published import PUBLISHED_NOTE, published_cell, published_scores
 from orthores.reports.stored_run import StoredRun
@@ -92,7 +92,6 @@ def score_table(comparison: Comparison) -> Table:
         notes.append("An arm with trials ran at the best of them, chosen on a separate seed.")
     if any(arm.is_extrapolated for arm in arms):
         notes.append("Tuned values without trials are extrapolated from the arm's lower rungs.")
-    notes += speed_caveats(comparison.groups)
     notes += comparison.notes()
     if any(arm.values("peak_memory_bytes") for arm in arms):
         notes.append(_MEMORY_NOTE)
@@ -150,7 +149,7 @@ def cost_cells(arm: Arm) -> dict[str, Cell]:
 
 
 def _last_column(comparison: Comparison) -> str:
-    by_step = any(arm.options.get("trainer.val_check_interval") for _, arm in comparison.arms())
+    by_step = any(arm.settings.get("trainer.val_check_interval") for _, arm in comparison.arms())
     return "Last validation" if by_step else "Last epoch"
 
 
@@ -211,7 +210,7 @@ def not_counted(arm: Arm) -> str:
 def arm_table(comparison: Comparison) -> Table:
     """Names are free text, so this says what was really run."""
     always = {"model.arch": "Model", "data.name": "Data", "task": "Task"}
-    told = (*always, "trainer.max_epochs", "trainer.max_steps", "data.fingerprint")
+    told = (*always, "trainer.max_epochs", "trainer.max_steps", *DATA_CONTENT)
     same_data: dict[object, list] = defaultdict(list)
     for _, arm in comparison.arms():
         same_data[arm.settings.get("model.arch"), arm.settings.get("data.name")].append(
@@ -219,7 +218,7 @@ def arm_table(comparison: Comparison) -> Table:
         )
     rows: list[dict[str, Cell]] = []
     for group, arm in comparison.arms():
-        options = arm.options
+        options = arm.settings
         peers = same_data[options.get("model.arch"), options.get("data.name")]
         others = [
             key

@@ -19,7 +19,7 @@ from orthores.reports.streams import STATISTICS, Sites, last_step, read_streams,
 from orthores.reports.style import WIDTHS, Plot, Sheet
 from orthores.reports.tuning import tuning_figure
 from orthores.scores import Score
-from orthores.storage.atomic import atomic_file
+from orthores.storage.files import atomic_file
 
 Kind = Literal["steps", "depth", "heatmap", "differences", "time", "loss", "tuning", "ladder"]
 Name = TypeVar("Name", str, int)

@@ -112,9 +112,11 @@ def _curves(comparison: Comparison) -> list[_Curve]:
     for group, arm in comparison.arms():
         for run in arm.all_runs:
             has_loss = run.status == "diverged" or (run.done and run.result.get("val_loss"))
-            if has_loss and isinstance(rate := run.options.get(_RATE), int | float) and rate > 0:
+            if has_loss and isinstance(rate := run.settings.get(_RATE), int | float) and rate > 0:
                 rest = [
-                    pair for pair in sorted(run.settings.items()) if pair[0] not in _WITH_THE_RATE
+                    pair
+                    for pair in sorted(run.settings.items())
+                    if pair[0] not in (*_WITH_THE_RATE, *run.settings.defaults)
                 ]
                 curve = curves[repr([rest, run.code])]
                 curve.places.append((group, arm))
@@ -129,7 +131,7 @@ def _name(curve: _Curve, curves: list[_Curve]) -> str:
 
     alike = [other.example.settings for other in curves if short(other) == short(curve)]
     keys = [key for key in differing_keys(alike) if key not in _WITH_THE_RATE]
-    return ", ".join([short(curve), *(f"{k}={curve.example.options.get(k)}" for k in keys)])
+    return ", ".join([short(curve), *(f"{k}={curve.example.settings.get(k)}" for k in keys)])
 
 
 def sensitivity_contents(comparison: Comparison) -> Iterator[Plot | Table]:

@@ -10,9 +10,10 @@ from typing import Any
 
 import pandas as pd
 
+from orthores.config.identity import Settings
 from orthores.errors import InputError
 from orthores.scores import Score, scores_of
-from orthores.storage.checksums import file_checksum, require_keys
+from orthores.storage.files import file_checksum, require_keys
 from orthores.storage.run_folder import EVENTS_PREFIX, FINISHED, LABEL_KEYS, RunFolder
 from orthores.storage.tables import COLUMNS, read_table
 
@@ -29,7 +30,7 @@ class StoredRun:
     folder: Path | None  # None for a seed that only other arms have
     seed: int | None
     status: str
-    settings: dict[str, Any]
+    settings: Settings
     result: dict[str, Any] = field(default_factory=dict)
     problems: set[str] = field(default_factory=set)
     scores: tuple[Score, ...] = ()  # the first decides; a run that has not started has none
@@ -39,17 +40,6 @@ class StoredRun:
     @property
     def done(self) -> bool:
         return self.status == "done"
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """For display: the settings, and the options that they leave out for being defaults."""
-        return self.settings | {
-            key: value for key, value in self.defaults.items() if key not in self.settings
-        }
-
-    @property
-    def defaults(self) -> dict[str, Any]:
-        return self.result.get("defaults", {})
 
     @property
     def basis(self) -> dict[str, str]:
@@ -95,7 +85,7 @@ class StoredRun:
         return self._table("stream.csv")
 
     def averages_weights(self) -> bool:
-        """Release 1 logged no mark of it, but Lightning's callbacks tell by their names."""
+        """Lightning's callbacks tell by their names, and any other by the mark that it logged."""
         if not (callbacks := self.settings.get("trainer.callbacks")):
             return False
         named = any(callback["class_path"].endswith("WeightAveraging") for callback in callbacks)
@@ -125,23 +115,27 @@ class StoredRun:
         return table
 
 
-def read_run(folder: Path, *, seed: int | None = None, planned: dict | None = None) -> StoredRun:
+def read_run(
+    folder: Path, *, seed: int | None = None, planned: Settings | None = None
+) -> StoredRun:
     path = folder / "result.json"
     try:
         if not path.exists():
-            return StoredRun(folder, seed, "missing", planned or {})
-        result = RunFolder(folder).read_result()
-        require_keys(path, result, {"settings": dict, "label": dict})
+            return StoredRun(folder, seed, "missing", planned or Settings())
+        result = dict(RunFolder(folder).read_result().entries)
+        require_keys(path, result, {"settings": dict, "defaults": dict, "label": dict})
         require_keys(path, result["label"], LABEL_KEYS)
         scores = scores_of(result)
         require_keys(path, result, {scores[0].summary_key: int | float | None})
         seed = result["label"]["seed"]
-        return StoredRun(folder, seed, result["status"], result["settings"], result, scores=scores)
+        return StoredRun(
+            folder, seed, result["status"], Settings.stored_in(result), result, scores=scores
+        )
     except InputError as error:
         cause = str(error)
     except OSError as error:
         cause = f"{path}: {error.strerror}"
-    return StoredRun(folder, seed, "unreadable", planned or {}, {"error": cause}, {cause})
+    return StoredRun(folder, seed, "unreadable", planned or Settings(), {"error": cause}, {cause})
 
 
 def policy_class(settings: dict[str, Any], key: str = "model.policy") -> str:

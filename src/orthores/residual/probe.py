@@ -205,7 +205,7 @@ def _is_dominated(squares: Tensor, real: Tensor) -> bool:
     return top > rest / 2 and top * others > 10 * rest * len(rows)
 
 
-def call_model(model: nn.Module, inputs: Any) -> Any:
+def call_model(model: Callable[..., Any], inputs: Any) -> Any:
     if isinstance(inputs, Mapping):
         return model(**inputs)
     return model(*inputs) if isinstance(inputs, tuple) else model(inputs)

@@ -2,13 +2,12 @@
 
 import inspect
 import json
-import math
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from collections.abc import Mapping
+from typing import Any
 
 from orthores import policies
-from orthores.config.components import UnfitValue, import_object, typed
-from orthores.errors import InputError, choose_from
+from orthores.config.components import component_of, full_path
+from orthores.errors import InputError
 from orthores.residual.policy import Policy, arguments_of
 
 # The rules that a config may name without a module.
@@ -45,32 +44,10 @@ def from_spec(spec: Any, where: str = "policy") -> Policy:
     """Build a policy from a name or a spec. Errors start with `where`."""
     if isinstance(spec, Policy):
         return spec
-    if isinstance(spec, str):
-        spec = {"class_path": spec}
-    if not isinstance(spec, Mapping) or not isinstance(spec.get("class_path"), str):
-        raise InputError(f"{where}: expected a policy's name or a class_path, not {spec!r}")
-    cls = _find_class(spec["class_path"], where)
-    given = _given_arguments(spec, where)
-    parameters = inspect.signature(cls).parameters
-    if unknown := sorted(given.keys() - parameters.keys()):
-        name, known = unknown[0], ", ".join(parameters) or "none"
-        raise InputError(f"{where}.{name}: {cls.__name__} has no such option (it has: {known})")
-    for name, parameter in parameters.items():
-        if parameter.default is parameter.empty and name not in given:
-            raise InputError(f"{where}.{name}: {cls.__name__} needs this option")
-        inherits_class = isinstance(given.get(name), Mapping) and "class_path" not in given[name]
-        if inherits_class and isinstance(parameter.default, Policy):
-            changes = _given_arguments(given[name], where)
-            given[name] = to_spec(parameter.default) | changes
     try:
-        hints = get_type_hints(cls) | get_type_hints(cls.__init__)
-    except NameError:  # annotations that only a type checker can resolve
-        hints = {}
-    arguments = {k: typed(v, hints.get(k), f"{where}.{k}", _checked) for k, v in given.items()}
-    try:
-        return cls(**arguments)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{where}: {cls.__name__}: {error}") from error
+        return component_of(spec, Policy, where).build(where)  # type: ignore[type-abstract]
+    except TypeError as error:
+        raise InputError(f"{where}: {error}") from error
 
 
 def is_same_policy(policy: Policy, spec: Any) -> bool:
@@ -83,59 +60,9 @@ def is_same_policy(policy: Policy, spec: Any) -> bool:
         return False
 
 
-def _given_arguments(spec: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """A spec's arguments, which may stand under `init_args` or beside `class_path`."""
-    nested = spec.get("init_args") or {}
-    if not isinstance(nested, Mapping):
-        raise InputError(f"{where}.init_args: expected a mapping, not {nested!r}")
-    return {**nested, **{k: v for k, v in spec.items() if k not in ("class_path", "init_args")}}
-
-
-def _checked(value: Any, hint: Any, where: str) -> Any:
-    """No parser has seen a policy's arguments. Lists stay lists, as runs are named by them."""
-    if hint is Policy or _is_spec(value):
-        try:
-            return from_spec(value, where)
-        except InputError as error:
-            raise UnfitValue(str(error)) from error
-    if get_origin(hint) is Literal and value not in get_args(hint):
-        choices = " or ".join(map(repr, get_args(hint)))
-        raise UnfitValue(f"{where}: expected {choices}, not {value!r}")
-    if hint is float:
-        if type(value) not in (int, float) or math.isnan(value):
-            raise UnfitValue(f"{where}: expected a number, not {value!r}")
-        return float(value)
-    if hint in (int, bool, str) and type(value) is not hint:
-        raise UnfitValue(f"{where}: expected {hint.__name__}, not {value!r}")
-    if not isinstance(value, Mapping):
-        return value
-    key_type, item_type = get_args(hint) if len(get_args(hint)) == 2 else (None, None)
-    numbers = [key for key in value if isinstance(key, str) and key.removeprefix("-").isdecimal()]
-    if numbers and key_type not in (int, str):
-        raise UnfitValue(
-            f"{where}: the key {numbers[0]} may be a number, text or part of a site's name; "
-            "annotate the option as dict[int, float], dict[str, float] or the like"
-        )
-    holds_mappings = (get_origin(item_type) or item_type) in (dict, Mapping, Any)
-    return dict(_rejoined(value) if key_type is str and not holds_mappings else value)
-
-
-def _is_spec(value: Any) -> bool:
-    return isinstance(value, Mapping) and "class_path" in value
-
-
-def _rejoined(value: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
-    """Configs split keys at their dots."""
-    for key, item in value.items():
-        if isinstance(item, Mapping) and not _is_spec(item):
-            yield from ((f"{key}.{rest}", leaf) for rest, leaf in _rejoined(item))
-        else:
-            yield key, item
-
-
 def _class_path(cls: type) -> str:
-    module = policies.__name__ if SHIPPED.get(cls.__name__) is cls else cls.__module__
-    return f"{module}.{cls.__qualname__}"
+    is_shipped = SHIPPED.get(cls.__name__) is cls
+    return f"{policies.__name__}.{cls.__name__}" if is_shipped else full_path(cls)
 
 
 def _plain(value: Any, owner: type, name: str) -> Any:
@@ -155,25 +82,16 @@ def _plain(value: Any, owner: type, name: str) -> Any:
     )
 
 
-def _subclasses(cls: Any) -> Iterator[type[Policy]]:
-    for subclass in reversed(cls.__subclasses__()):  # newest first: notebook cells get rerun
-        yield subclass
-        yield from _subclasses(subclass)
-
-
-def _find_class(path: str, where: str) -> type[Policy]:
-    module_name, _, name = path.rpartition(".")
-    if module_name in ("", policies.__name__):
-        if name not in SHIPPED:
-            raise InputError(f"{where}: unknown policy {path!r}; {choose_from(name, SHIPPED)}")
-        return SHIPPED[name]
-    for defined in _subclasses(Policy):
-        if _class_path(defined) == path:
-            return defined
-    found = import_object(path, where)
-    if not (isinstance(found, type) and issubclass(found, Policy)):
-        raise InputError(f"{where}: {path!r} is not a subclass of orthores.policies.Policy")
-    return found
+def default_arguments(policy: Policy) -> dict[str, Any]:
+    """The defaults of the policy's options as plain data, and of those of the policies in it."""
+    defaults = {}
+    for name, parameter in inspect.signature(type(policy)).parameters.items():
+        value = getattr(policy, name)
+        if value == parameter.default:
+            defaults[name] = _plain(value, type(policy), name)
+        elif isinstance(value, Policy):
+            defaults[name] = default_arguments(value)
+    return defaults
 
 
 def short_name(policy: Policy) -> str:

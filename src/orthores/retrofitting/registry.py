@@ -59,10 +59,6 @@ _TRANSFORMERS = {
     "qwen3": {"Qwen3DecoderLayer": _DECODER},
     "vit": {"ViTLayer": _ENCODER},
 }
-_RELEASED = {f"timm.{module}": blocks for module, blocks in _TIMM.items()} | {
-    f"transformers.models.{family}.modeling_{family}": blocks
-    for family, blocks in _TRANSFORMERS.items()
-}
 
 _registered: dict[type, BlockLayout] = {}
 
@@ -101,7 +97,15 @@ def registration_of(module: nn.Module) -> BlockLayout | None:
 
 
 def released_layout(module: nn.Module) -> BlockLayout | None:
-    return _look_up(module, lambda cls: _RELEASED.get(cls.__module__, {}).get(cls.__qualname__))
+    def find(cls: type) -> BlockLayout | None:
+        match cls.__module__.split("."):
+            case ["timm", *path]:
+                return _TIMM.get(".".join(path), {}).get(cls.__qualname__)
+            case ["transformers", "models", family, file] if file == f"modeling_{family}":
+                return _TRANSFORMERS.get(family, {}).get(cls.__qualname__)
+        return None
+
+    return _look_up(module, find)
 
 
 def _look_up(module: nn.Module, find: Callable[[type], BlockLayout | None]) -> BlockLayout | None:

@@ -4,14 +4,14 @@ import warnings
 
 from torch import nn
 
-from orthores.data.feed import Feed
+from orthores.data.base import DataModule
 from orthores.data.plan import BatchPlan
 from orthores.data.summary import DataSummary
 from orthores.errors import InputError
-from orthores.residual.inventory import policy_parameters
-from orthores.training.flops import training_flops
+from orthores.residual.site import policy_parameters
+from orthores.runs.config import Budget
 from orthores.training.schedules import RunLength
-from orthores.training.task import Task
+from orthores.training.task import Task, training_flops
 
 
 def backbone_size(net: nn.Module) -> int:
@@ -21,13 +21,14 @@ def backbone_size(net: nn.Module) -> int:
 
 
 def length_within(
-    kind: str, amount: float, task: Task, feed: Feed, summary: DataSummary, plan: BatchPlan
+    budget: Budget, task: Task, data: DataModule, summary: DataSummary, plan: BatchPlan
 ) -> tuple[RunLength, str]:
     """The nearest whole number of steps, and a sentence on how they were counted."""
-    key, unit, size = f"budget.{kind}", feed.data.unit, backbone_size(task.net)
+    ((kind, amount),) = budget.given.items()
+    key, unit, size = f"budget.{kind}", data.unit, backbone_size(task.net)
     if kind != "flops" and unit != "tokens":
         raise InputError(f"{key}: this data has {unit}, not tokens; use budget.flops", key=key)
-    tokens = plan.global_batch * feed.data.units_per_example
+    tokens = plan.global_batch * data.units_per_example
     if kind == "flops":
         a_step = plan.global_batch * training_flops(task, summary.example_batch)
         counted = f"{amount:g} FLOPs under this rule"

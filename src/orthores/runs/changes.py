@@ -1,18 +1,22 @@
 """What may change when a run goes on, and the sentence that records each change."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from orthores.compat import recount_batches, reopen_epoch
 from orthores.config.components import import_object
-from orthores.config.identity import BATCH_SHARING, LENGTH, Identity, listed_callbacks
+from orthores.config.identity import BATCH_SHARING, LENGTH, Settings, described_diff
 from orthores.config.layers import BUDGETS
 from orthores.errors import InputError
 from orthores.residual.site import advance, find_sites
+from orthores.runs.config import as_list
 from orthores.runs.experiment import Experiment
+from orthores.storage.checkpoint import Checkpoint
+from orthores.storage.run_folder import RunFolder
 from orthores.training.optimization import build_scheduler, restart_steps
 from orthores.training.schedules import RunLength
 
@@ -20,18 +24,17 @@ _CALLBACKS = "trainer.callbacks"
 
 
 class Changes:
-    """How a command departs from the run that a result.json or a checkpoint's entry holds."""
+    """How a command departs from a stored run with these settings and this many steps."""
 
-    def __init__(self, stored: Mapping[str, Any], experiment: Experiment) -> None:
-        self._stored, self._experiment = stored, experiment
-        self._before, self._now = Identity.stored_in(stored), experiment.identity
-        self._old = self._before.settings
+    def __init__(self, settings: Settings, total_steps: int | None, experiment: Experiment) -> None:
+        self._old, self._total_steps = settings, total_steps
+        self._experiment, self._new = experiment, experiment.settings
 
     @property
     def old_length(self) -> RunLength:
         epochs, steps = self._old.get("trainer.max_epochs"), self._old.get("trainer.max_steps", -1)
-        if self._old.keys() & BUDGETS:
-            steps = self._stored.get("progress", self._stored)["total_steps"]
+        if any(self._old.get(key) for key in BUDGETS):
+            steps = self._total_steps
         return RunLength.within(self._experiment.length.steps_per_epoch, epochs, steps)
 
     @property
@@ -43,52 +46,65 @@ class Changes:
     def lengthens(self) -> bool:
         return self._experiment.length.steps > self.old_length.steps
 
-    def refused(self) -> list[str]:
+    def refused(self, ignoring: Collection[str] = ()) -> list[str]:
         """A line for each difference that would make it another run."""
-        allowed = [*BATCH_SHARING] if self._validates_the_same_examples() else []
-        if self._experiment.config["extend"] and self.lengthens:
+        allowed = [*ignoring, *(BATCH_SHARING if self._validates_the_same_examples() else ())]
+        if self._experiment.config.extend and self.lengthens:
             allowed += LENGTH
-        old, new = (_acting(side.settings.get(_CALLBACKS)) for side in (self._before, self._now))
-        if old == new:
+        if _acting(self._old.get(_CALLBACKS)) == _acting(self._new.get(_CALLBACKS)):
             allowed.append(_CALLBACKS)
-        lines = self._now.differences_from(
-            self._before, self._experiment.config.defaults, ignoring=allowed
-        )
-        steps = self.old_length.steps, self._experiment.length.steps
-        if steps[0] != steps[1] and not lines and LENGTH[0] not in allowed:  # as after an edit
-            return [f"  the steps that its budget gives: {steps[0]} -> {steps[1]}"]
-        return lines
+        return described_diff(self._old, self._new, allowed)
 
-    def advice(self) -> list[str]:
-        """How a refused command might go on after all."""
-        lines = []
-        if self.lengthens and not self._experiment.config["extend"]:
+    def require_allowed(self, folder: RunFolder, ignoring: Collection[str] = ()) -> None:
+        if lines := self.refused(ignoring):
+            self._refuse(folder, lines)
+
+    def require_same_steps(self, folder: RunFolder) -> None:
+        """Equal settings may give other steps after an edit, as under a budget."""
+        old, new = self._total_steps, self._experiment.length.steps
+        if old not in (None, new) and not (self._experiment.config.extend and self.lengthens):
+            self._refuse(folder, [f"the steps that its budget or its epochs give: {old} -> {new}"])
+
+    def _refuse(self, folder: RunFolder, differences: list[str]) -> None:
+        lines = [f"{folder.path} holds a run with other settings (stored -> given):"]
+        lines += [*(f"  {line}" for line in differences), "Choose another --run_dir."]
+        if folder.last.exists():
+            lines[-1] += f" To train on from this run's weights, add --init_from {folder.last}"
+        if self.lengthens and not self._experiment.config.extend:
             lines.append("To lengthen this run, add --extend true; or give its stored length.")
         if not self._validates_the_same_examples():
             lines.append("With a limit on validation batches, it would validate on other examples.")
-        if self._old.get(_CALLBACKS) != self._now.settings.get(_CALLBACKS):
+        if self._old.get(_CALLBACKS) != self._new.get(_CALLBACKS):
             lines.append("A callback may be added or removed if its class says only_logs = True.")
-        return lines
+        raise InputError("\n".join(lines))
 
-    def sentences(self, step: int) -> list[str]:
-        """For a checkpoint at `step`."""
-        found = [self._sharing(), self._extension(step), *self._callbacks()]
+    def adapt(self, checkpoint: Checkpoint) -> list[str]:
+        """Fit a checkpoint to this launch's batches and length. Returns a sentence for each."""
+        experiment, stored, step = self._experiment, checkpoint.entry, checkpoint.step
+        recount_batches(checkpoint.content, self.old_accumulation, experiment.plan.accumulation)
+        if self.lengthens and stored["finished"]:
+            stored["finished"] = False
+            if step % experiment.length.steps_per_epoch:
+                reopen_epoch(checkpoint.content)
+        found = [self._sharing(), self._extension(step), *self._callbacks(stored["config"])]
         return [f"At step {step}, {sentence}" for sentence in found if sentence]
 
     def _validates_the_same_examples(self) -> bool:
-        options, plan = self._experiment.config["trainer"], self._experiment.plan
-        limit = options["overfit_batches"] or options["limit_val_batches"]
+        options, plan = self._experiment.config.trainer, self._experiment.plan
+        limit = options.overfit_batches or options.limit_val_batches
         whole = limit is None or (isinstance(limit, float) and limit == 1)
         return whole or self.old_accumulation == plan.accumulation
 
     def _sharing(self) -> str | None:
-        old, new = self._old, self._now.settings
+        old, new = self._old, self._new
         if all((old.get(key) or None) == (new.get(key) or None) for key in BATCH_SHARING):
             return None
+        examples = "Each step keeps its examples, but"
+        if not self._experiment.data.follows_plan:
+            examples = "The data's own loader decides each step's examples, and"
         sentence = (
-            f"the run went from {_describe_sharing(old)} to {_describe_sharing(new)}. "
-            f"{self._experiment.feed.when_reshared} augmentation and dropout draw other random "
-            "numbers."
+            f"the run went from {_describe_sharing(old)} to {_describe_sharing(new)}. {examples} "
+            "augmentation and dropout draw other random numbers."
         )
         if not any(isinstance(part, _BatchNorm) for part in self._experiment.task.modules()):
             return f"{sentence} The network has no BatchNorm."
@@ -141,9 +157,9 @@ class Changes:
         )
         return list(sites.buffers())
 
-    def _callbacks(self) -> list[str]:
-        configs = self._stored["config"], self._experiment.config.values
-        old, new = ([entry["class_path"] for entry in listed_callbacks(c)] for c in configs)
+    def _callbacks(self, stored_config: Mapping[str, Any]) -> list[str]:
+        old = [entry["class_path"] for entry in as_list(stored_config["trainer"]["callbacks"])]
+        new = [callback.name for callback in self._experiment.config.trainer.listed_callbacks]
         changed = [(name, "added") for name in new if name not in old]
         changed += [(name, "removed") for name in old if name not in new]
         return [f"the callback {name}, which only logs, was {verb}." for name, verb in changed]

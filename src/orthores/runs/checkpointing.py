@@ -1,25 +1,32 @@
-"""When checkpoints are written, and how."""
+"""When a run validates, saves and stops, and the thread that writes its checkpoints."""
 
+import copy
+import io
 import math
+import sys
 import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning_utilities import apply_to_collection
+from torch import Tensor
 
 from orthores.errors import InputError
-from orthores.runs.logs import log_checksums, sync_logs
+from orthores.runs.logs import log_checksums, sync_logs, wandb_loggers
 from orthores.runs.ranks import Agreement
 from orthores.runs.record import RunRecord
 from orthores.runs.signals import StopRequest
-from orthores.runs.timing import StepCounter
-from orthores.runs.user_objects import UserObjects
-from orthores.runs.writer import CheckpointWriter, serialise, write_checkpoint
 from orthores.storage.checkpoint import plain_checkpoint, read_checkpoint
+from orthores.storage.files import atomic_file
 from orthores.storage.shards import dropping_its_shards
 from orthores.training.monitor import DivergedError, TrainingMonitor, log_to_all, offer_to_callbacks
 from orthores.training.sharded import local
@@ -51,7 +58,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint, self.resumed = self.resumed, None
-        return checkpoint or read_checkpoint(Path(path))
+        return checkpoint or read_checkpoint(Path(path)).content
 
     def remove_checkpoint(self, path: Any) -> None:
         with dropping_its_shards(Path(path)):
@@ -69,15 +76,14 @@ class Checkpointer(Checkpoint):
     def __init__(
         self,
         record: RunRecord,
-        counter: StepCounter,
+        counter: "StepCounter",
         monitor: TrainingMonitor,
-        objects: UserObjects,
         *,
         stop: StopRequest,
         every_seconds: float,
         time_limit: float | None,
     ) -> None:
-        self.record, self.counter, self.objects, self.stop = record, counter, objects, stop
+        self.record, self.counter, self.stop = record, counter, stop
         self.training_monitor, self.folder = monitor, record.folder
         self.every_seconds = every_seconds
         self.time_limit = math.inf if time_limit is None else time_limit
@@ -98,16 +104,18 @@ class Checkpointer(Checkpoint):
             log_sizes=sync_logs(self.folder) if trainer.is_global_zero else {},
             log_checksums=log_checksums(self.folder) if trainer.is_global_zero else {},
             logged={tag: float(value) for tag, value in trainer.callback_metrics.items()},
-            wandb_id=self.objects.wandb_id,
+            wandb_id=next((str(logger.version) for logger in wandb_loggers(trainer)), None),
         )
 
     def on_fit_start(self, trainer: Trainer, task: LightningModule) -> None:
         self._ranks = Agreement(trainer.world_size)
-        mine = self.record.saved_step, self.record.identity.settings
-        if trainer.strategy.broadcast(mine) != mine:
+        mine = self.record.saved_step, dict(self.record.origin.settings)
+        code = self.record.source.digests
+        theirs, their_code = trainer.strategy.broadcast((mine, code))
+        if theirs != mine or their_code | code != code | their_code:
             raise InputError(
-                f"rank {trainer.global_rank} has other settings, data or checkpoints than rank 0; "
-                f"every node needs the same command and the same folder {self.folder.path}"
+                f"rank {trainer.global_rank} has other settings, code, data or checkpoints than "
+                f"rank 0; every node needs the same command and the same folder {self.folder.path}"
             )
 
     def on_train_start(self, trainer: Trainer, task: LightningModule) -> None:
@@ -119,6 +127,7 @@ class Checkpointer(Checkpoint):
         offer_to_callbacks(trainer, self._logged)  # one may monitor a value that is seldom logged
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        self.record.note_late_imports()
         # A checkpoint just before a validation would lose that validation on resume.
         saves_soon = self.counter.validation_follows or _epoch_ends(trainer)
         if self.counter.stepped and not saves_soon:
@@ -161,6 +170,7 @@ class Checkpointer(Checkpoint):
 
     def _save(self, trainer: Trainer, status: str) -> None:
         self.training_monitor.flush(trainer)
+        self.record.note_late_imports()
         module = trainer.lightning_module
         buffers = [buffer for name, buffer in module.named_buffers() if name in self._were_finite]
         finite = torch.stack(
@@ -174,6 +184,7 @@ class Checkpointer(Checkpoint):
 
         def on_written() -> None:
             self.record.saved_step = result["steps"]
+            self.folder.features.unlink(missing_ok=True)  # of the weights before an extension
             self.folder.write_result(result)
 
         submit = partial(self.writer.submit, paths=paths, on_written=on_written)
@@ -186,3 +197,125 @@ class Checkpointer(Checkpoint):
 
 def _epoch_ends(trainer: Trainer) -> bool:
     return trainer.is_last_batch or trainer.should_stop
+
+
+def serialise(checkpoint: dict[str, Any]) -> memoryview:
+    content = io.BytesIO()
+    torch.save(checkpoint, content)  # to memory: torch would turn a full disk into a riddle
+    return content.getbuffer()
+
+
+def write_checkpoint(content: memoryview, path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with dropping_its_shards(path), atomic_file(path) as file:
+            file.write(content)
+    except OSError as error:
+        cause = f"cannot save the checkpoint ({error.strerror}); the previous one is intact"
+        raise OSError(error.errno, cause, str(path)) from error
+
+
+def host_copy(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A copy on the CPU that training no longer changes. Tied weights stay one tensor."""
+    by_place: dict[tuple[object, ...], Tensor] = {}
+    by_id: dict[int, Tensor] = {}
+
+    def keep(tensor: Tensor) -> None:
+        place: tuple[object, ...] = (id(tensor),)
+        if tensor.is_meta:  # it stands for shards
+            return
+        if tensor.layout == torch.strided:
+            place = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        if place not in by_place:
+            by_place[place] = tensor.detach().to("cpu", copy=True)
+        by_id[id(tensor)] = by_place[place]
+
+    apply_to_collection(checkpoint, Tensor, keep)
+    return copy.deepcopy(checkpoint, by_id)
+
+
+@dataclass
+class _Save:
+    checkpoint: dict[str, Any]
+    paths: list[Path]
+    on_written: Callable[[], None]
+
+
+class CheckpointWriter:
+    """One thread writes the saves in order. A newer save takes over a path that still waits."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "checkpoints")
+        self._waiting: list[_Save] = []
+        self._lock = Lock()
+        self._writes: list[Future[None]] = []
+        self._failed = False
+
+    def submit(
+        self, checkpoint: dict[str, Any], paths: Sequence[Path], on_written: Callable[[], None]
+    ) -> None:
+        """`on_written` is called from the thread, once the last of `paths` holds this save."""
+        save = _Save(host_copy(checkpoint), list(paths), on_written)
+        with self._lock:
+            for older in self._waiting:
+                older.paths = [path for path in older.paths if path not in paths]
+                older.on_written = lambda: None
+            self._waiting = [older for older in self._waiting if older.paths] + [save]
+        self._writes.append(self._thread.submit(self._write_waiting))
+
+    def raise_if_failed(self) -> None:
+        while self._writes and self._writes[0].done():
+            self._writes.pop(0).result()
+
+    def wait(self) -> None:
+        while self._writes:
+            self._writes.pop(0).result()
+
+    def _write_waiting(self) -> None:
+        with self._lock:
+            saves, self._waiting = self._waiting, []
+        if self._failed:  # a later last.ckpt would name a best that was never written
+            return
+        try:
+            for save in saves:
+                content = serialise(save.checkpoint)
+                for path in save.paths:
+                    write_checkpoint(content, path)
+                save.on_written()
+        except BaseException:
+            self._failed = True
+            raise
+
+
+class StepCounter(Callback):
+    """Validates every `interval` steps if given, and ends the run with a validation.
+
+    Lightning's own interval counts batches, and validates again after a resume. Its `max_steps`
+    skips the last validation. A loader that ends before its limit is an error.
+    """
+
+    def __init__(self, last_step: int, interval: int | None, epoch_steps: int) -> None:
+        self.last_step, self.interval, self.epoch_steps = last_step, interval, epoch_steps
+        self.stepped = self.validation_follows = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step = trainer.global_step
+        if self.interval:
+            trainer.val_check_batch = sys.maxsize
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        self.stepped, self._step = trainer.global_step > self._step, trainer.global_step
+        if self.interval:
+            self.validation_follows = self.stepped and self._step % self.interval == 0
+            trainer.val_check_batch = 1 if self.validation_follows else sys.maxsize
+        if self._step >= self.last_step:
+            trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not isinstance(trainer.limit_train_batches, int) or trainer.should_stop:
+            return
+        if (taken := self._step - trainer.current_epoch * self.epoch_steps) < self.epoch_steps:
+            raise InputError(
+                f"trainer.limit_train_batches: the training loader ended after {taken} of an "
+                f"epoch's {self.epoch_steps} steps, so the schedule would not reach its end"
+            )

@@ -7,8 +7,6 @@ import re
 import shlex
 import signal
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -50,33 +48,34 @@ def rank_lost(rank: int | None = None, status: int = 0) -> MachineFailure:
     )
 
 
-@contextmanager
-def explained_failures(plan: BatchPlan, folder: Path, passes_given: bool) -> Iterator[None]:
-    """`passes_given` says that trainer.accumulate_grad_batches sets the device batch."""
-    try:
-        yield
-    except Exception as error:
-        if _says(error, _NO_SHARED_MEMORY):
-            raise MachineFailure(
-                "the data loading workers ran out of shared memory. Enlarge /dev/shm (in Docker, "
-                f"with --shm-size), or lower data.num_workers. {_GO_ON}"
-            ) from error
-        if _says(error, _LOST_WORKER):
-            raise MachineFailure(
-                "a data loading worker was killed. The usual cause is too little host memory: ask "
-                f"for more, or lower data.num_workers. {_GO_ON}"
-            ) from error
-        if is_out_of_memory(error):
-            raise MachineFailure(_memory_advice(plan, folder, passes_given)) from error
-        if plan.device_batch == 1 and _says(error, _ONE_VALUE):
-            raise InputError(_batch_norm_advice(plan), key="data.batch_size") from error
-        if _says(error, _SHARD_AS_WHOLE):
-            raise InputError(
-                "trainer.strategy fsdp: a weight was used where each rank has only a shard of it. "
-                "A task must call the network itself, and a block its layers, and not read their "
-                f"weights. It was used at {_last_own_line(error)}"
-            ) from error
-        raise
+def explained_failure(
+    error: BaseException, plan: BatchPlan, folder: Path, passes_given: bool
+) -> Exception | None:
+    """The message for `error`, if it is of a known kind.
+
+    `passes_given` says that trainer.accumulate_grad_batches sets the device batch.
+    """
+    if _says(error, _NO_SHARED_MEMORY):
+        return MachineFailure(
+            "the data loading workers ran out of shared memory. Enlarge /dev/shm (in Docker, "
+            f"with --shm-size), or lower data.num_workers. {_GO_ON}"
+        )
+    if _says(error, _LOST_WORKER):
+        return MachineFailure(
+            "a data loading worker was killed. The usual cause is too little host memory: ask "
+            f"for more, or lower data.num_workers. {_GO_ON}"
+        )
+    if is_out_of_memory(error):
+        return MachineFailure(_memory_advice(plan, folder, passes_given))
+    if plan.device_batch == 1 and _says(error, _ONE_VALUE):
+        return InputError(_batch_norm_advice(plan), key="data.batch_size")
+    if _says(error, _SHARD_AS_WHOLE):
+        return InputError(
+            "trainer.strategy fsdp: a weight was used where each rank has only a shard of it. "
+            "A task must call the network itself, and a block its layers, and not read their "
+            f"weights. It was used at {_last_own_line(error)}"
+        )
+    return None
 
 
 def _last_own_line(error: BaseException) -> str:

@@ -3,16 +3,18 @@
 import ctypes
 import os
 import platform
+import re
 import shlex
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.throughput import get_available_flops
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -21,9 +23,8 @@ from torch.optim import SGD, Adam, Optimizer
 
 from orthores.compat import leave_signals_alone, skipping_on_device
 from orthores.errors import InputError, one_line
-from orthores.runs.devices import gpu_obstacle
-from orthores.runs.launcher import Launcher, find_launcher
-from orthores.runs.ranks import in_interactive_session
+from orthores.runs.config import TrainerConfig
+from orthores.runs.ranks import Launcher, find_launcher, in_interactive_session
 from orthores.runs.sync_batch_norm import BatchNormSync
 
 AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -40,6 +41,9 @@ _STRATEGIES = (
     "ddp_find_unused_parameters_false",
 )
 
+_ANOTHER_BUILD = "install a build of torch that suits the GPU and its driver (see docs/doctor.md)"
+_PROCESS = Path("/proc/self")
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -48,21 +52,22 @@ class Hardware:
     precision: str
     sync_batchnorm: bool
     trainer_options: dict[str, Any]
+    is_first_rank: bool = True
     ranks_per_node: int = 1
     launcher: str | None = None  # srun or torchrun
     sharded: bool = False  # in training; scoring needs no optimizer, and holds the network whole
 
 
-def resolve_hardware(trainer: dict[str, Any]) -> Hardware:
+def resolve_hardware(trainer: TrainerConfig) -> Hardware:
     """From the `trainer` section and the launcher's environment variables."""
-    if trainer["strategy"] not in _STRATEGIES:
+    if trainer.strategy not in _STRATEGIES:
         raise InputError(f"trainer.strategy must be one of {', '.join(_STRATEGIES)}")
     launcher = find_launcher()
-    devices = launcher.ranks_per_node if trainer["devices"] is None else trainer["devices"]
+    devices = launcher.ranks_per_node if trainer.devices is None else trainer.devices
     options: dict[str, Any] = {
-        "accelerator": _usable_accelerator(trainer["accelerator"], devices, launcher),
+        "accelerator": _usable_accelerator(trainer.accelerator, devices, launcher),
         "devices": devices,
-        "num_nodes": launcher.nodes if trainer["num_nodes"] is None else trainer["num_nodes"],
+        "num_nodes": launcher.nodes if trainer.num_nodes is None else trainer.num_nodes,
         "plugins": [launcher.environment],
     }
     try:
@@ -83,20 +88,21 @@ def resolve_hardware(trainer: dict[str, Any]) -> Hardware:
         )
     device = trial.strategy.root_device
     can_sync = world_size > 1 and device.type == "cuda"
-    if trainer["sync_batchnorm"] and world_size > 1 and not can_sync:
+    if trainer.sync_batchnorm and world_size > 1 and not can_sync:
         warnings.warn("BatchNorm is synchronised on GPUs only; here it is per rank", stacklevel=2)
-    precision = _SHORT_PRECISIONS.get(trainer["precision"], trainer["precision"])
+    precision = str(_SHORT_PRECISIONS.get(trainer.precision, trainer.precision))
     if precision == "16-mixed" and device.type == "cpu":  # Lightning would switch to bf16
         raise InputError("trainer.precision 16-mixed needs a GPU; use bf16-mixed or 32-true")
     return Hardware(
         device=device,
         world_size=world_size,
         precision=best_precision(device) if precision == "auto" else precision,
-        sync_batchnorm=can_sync and trainer["sync_batchnorm"] is not False,
+        sync_batchnorm=can_sync and trainer.sync_batchnorm is not False,
         trainer_options=options,
+        is_first_rank=trial.is_global_zero,
         ranks_per_node=trial.num_devices,
         launcher=launcher.name,
-        sharded=trainer["strategy"] == "fsdp" and world_size > 1,
+        sharded=trainer.strategy == "fsdp" and world_size > 1,
     )
 
 
@@ -182,7 +188,7 @@ class LossScaler(GradScaler):
             return super().step(optimizer, *args, **kwargs)
 
 
-def build_trainer(hardware: Hardware, *, plugins: list[Any], **options: Any) -> Trainer:
+def trainer_on(hardware: Hardware, *, plugins: list[Any], **options: Any) -> Trainer:
     if hardware.ranks_per_node > 1 and not hardware.launcher and in_interactive_session():
         raise InputError(
             "trainer.devices: a notebook or a Python prompt cannot start several ranks; run the "
@@ -216,3 +222,62 @@ def misconfiguration_as_input_error() -> Iterator[None]:
         yield
     except MisconfigurationException as error:
         raise InputError(f"trainer: {one_line(error)}") from error
+
+
+def gpu_obstacle() -> str | None:
+    """Why GPUs that are here cannot train. None if they can, or if there are none."""
+    if not torch.cuda.device_count():
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        if hidden or not _driver_lists_gpus():
+            return None
+        if torch.version.cuda is None:
+            return f"torch {torch.__version__} is built without CUDA; {_ANOTHER_BUILD}"
+        return "none is visible to this process; check CUDA_VISIBLE_DEVICES, or ask the job for one"
+    try:  # counting asks only the driver's management library, which works with any version
+        major, minor = torch.cuda.get_device_capability(0)
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).strip().partition(". ")[0].partition("\n")[0]
+        return f"CUDA {torch.version.cuda} does not start ({cause}); {_ANOTHER_BUILD}"
+    built_for = [int(n) for n in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    if 10 * major + minor < min(built_for, default=0):
+        return (
+            f"torch {torch.__version__} has no kernels for compute capability {major}.{minor}; "
+            f"{_ANOTHER_BUILD}"
+        )
+    return None
+
+
+def _driver_lists_gpus() -> bool:
+    return any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> int | None:
+    """A card's FLOP/s without sparsity, if Lightning knows the card."""
+    with warnings.catch_warnings(action="ignore"):
+        return get_available_flops(device, dtype)
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    """So that an earlier run in this process does not count."""
+    if device.type == "cuda":
+        if torch.cuda.is_initialized():
+            torch.cuda.reset_peak_memory_stats(device)
+        return
+    with suppress(OSError):  # only Linux can
+        (_PROCESS / "clear_refs").write_text("5")
+
+
+def peak_memory(device: torch.device) -> int | None:
+    """Bytes of tensors on a CUDA device, and otherwise the resident bytes of this process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    # Preferred to getrusage, whose peak on Linux starts at that of the parent process.
+    with suppress(OSError):
+        if found := re.search(r"VmHWM:\s*(\d+) kB", (_PROCESS / "status").read_text()):
+            return 1024 * int(found[1])
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else 1024 * peak

@@ -1,42 +1,72 @@
-"""What a run remembers of itself, in result.json and in each checkpoint."""
+"""What a run remembers of itself, in result.json, in launches.json and in each checkpoint."""
 
+import os
+import platform
+import subprocess
 import time
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from orthores.errors import one_line
-from orthores.models.factory import output_layers
-from orthores.residual.inventory import policy_parameters, site_rules
-from orthores.runs.devices import peak_flops, peak_memory, reset_peak_memory
+from orthores.residual.site import site_rules
+from orthores.runs.dependencies import Dependencies
 from orthores.runs.experiment import Experiment
-from orthores.runs.hardware import AUTOCAST
-from orthores.storage.checksums import checksum
+from orthores.runs.hardware import AUTOCAST, peak_flops, peak_memory, reset_peak_memory
+from orthores.storage.checkpoint import Checkpoint
 from orthores.storage.run_folder import RunFolder
-from orthores.storage.source import Source, listed, sources_of
-from orthores.training.flops import training_flops
+from orthores.storage.source import Origin, Source, write_source
 from orthores.training.monitor import TrainingMonitor, stability_of
+from orthores.training.task import training_flops
+from orthores.version import VERSION
+
+_PACKAGES = ("torch", "torchvision", "lightning", "torchmetrics", "timm", "numpy", "pillow")
 
 
 class RunRecord:
     def __init__(
-        self, experiment: Experiment, folder: RunFolder, monitor: TrainingMonitor, source: Source
+        self,
+        experiment: Experiment,
+        folder: RunFolder,
+        monitor: TrainingMonitor,
+        dependencies: Dependencies,
     ) -> None:
         self.experiment, self.folder, self._monitor = experiment, folder, monitor
-        self.identity, self.config = experiment.identity, experiment.stored_config
-        self.source = source  # of this launch
-        self.own_code, self.input_files = source.digests, experiment.input_files  # as it began
-        self.sources: list[str | None] = [source.id]  # each that has trained it
-        self.basis = experiment.summary.basis | _pretrained_weights(experiment)
-        self.init_from: dict[str, Any] | None = None
+        self._dependencies = dependencies
+        self.origin = Origin(
+            settings=experiment.settings,
+            own_code=dependencies.source.digests,
+            sources=[dependencies.source.id],
+            input_files=dependencies.input_files,
+            basis=dependencies.basis,
+        )
         self.validations: list[dict[str, float]] = []
-        self.changes: list[str] = []  # a sentence for each, such as another number of ranks
         self.saved_step = 0
         self._example_flops: int | None = None
         self._peak_memory: int | None = None
         self._earlier_seconds = 0.0
         self._started: float | None = None
+
+    @property
+    def source(self) -> Source:
+        """That of this launch."""
+        return self._dependencies.source
+
+    def note_late_imports(self) -> None:
+        before = self.source.id
+        if not self._dependencies.add_late_imports() or self.origin.sources[-1] != before:
+            return
+        self.origin.sources[-1] = self.source.id
+        if len(self.origin.sources) == 1:
+            self.origin.own_code = self.source.digests
+        if self.experiment.hardware.is_first_rank:
+            write_source(self.folder.source, self.source)
+            self.folder.amend_launch(source=self.source.id)
 
     def count_flops(self) -> list[str]:
         """Once the task is on its devices. Returns a sentence if they cannot be counted."""
@@ -77,40 +107,37 @@ class RunRecord:
 
     def for_checkpoint(self) -> dict[str, Any]:
         return {
-            "config": self.config,
+            "config": self.experiment.stored_config,
             "validations": self.validations,
             "seconds": self.seconds,
             "peak_memory_bytes": self.peak_memory_bytes,
-            **self._origin(),
+            **self.origin.as_entries(),
         }
 
-    def continue_from(self, checkpoint: dict[str, Any]) -> None:
-        stored = checkpoint["orthores"]
-        self.saved_step = checkpoint["global_step"]
+    def continue_from(
+        self, checkpoint: Checkpoint, origin: Origin, edits: Mapping[str, Any]
+    ) -> None:
+        """`edits` are those since the checkpoint's `origin`, which the user has accepted."""
+        stored, self.saved_step = checkpoint.entry, checkpoint.step
         self.validations, self._earlier_seconds = list(stored["validations"]), stored["seconds"]
-        self.init_from, self.own_code = stored["init_from"], stored["own_code"]
-        self.input_files, self.basis = stored["input_files"], stored["basis"]
-        self.sources = list(stored["sources"])
-        self.changes = list(stored["changes"])
         self._peak_memory = stored["peak_memory_bytes"]
-
-    def go_on_with_source(self) -> list[str]:
-        """Note that this launch's source trains the run on. Returns a sentence if it is edited."""
-        if self.sources[-1] == self.source.id:
-            return []
-        earlier, _ = sources_of(self._origin(), self.folder.source)
-        self.sources.append(self.source.id)
-        edited = listed(self.source.edits_since(earlier[-1]))
-        return [f"At step {self.saved_step}, the code changed in {edited}."] if edited else []
-
-    def write_result(self, status: str, error: str | None = None, **more: Any) -> dict[str, Any]:
-        result = self.as_result(status, error, **more)
-        self.folder.write_result(result)
-        return result
+        if not edits:  # the earlier launch may have imported more than this one has so far
+            earlier = origin.read_sources(self.folder.source)[0][-1]
+            self._dependencies.source = Source.of(earlier.files | self.source.files)
+        self.origin = replace(origin, settings=self.experiment.settings)
+        if stored["finished"]:  # no step is left for this launch's code to train
+            if edits:
+                self.origin.accept(self.source, edits)
+            return
+        if origin.sources[-1] != self.source.id:
+            self.origin.sources.append(self.source.id)
+        if edits:
+            self.origin.basis |= self._dependencies.basis
+            self.origin.note_edits(edits, f"At step {self.saved_step}, the run went on")
 
     def as_result(self, status: str, error: str | None = None, **more: Any) -> dict[str, Any]:
         experiment, validations = self.experiment, self.validations
-        task, unit = experiment.task, experiment.feed.data.unit
+        task, unit = experiment.task, experiment.data.unit
         result: dict[str, Any] = {
             "status": status,
             "error": error,
@@ -130,37 +157,61 @@ class RunRecord:
             "parameters": sum(parameter.numel() for parameter in task.net.parameters()),
             "flops": self._example_flops and self._example_flops * examples,
             "unit": unit,
-            "units_per_step": experiment.plan.global_batch * experiment.feed.data.units_per_example,
-            "speed_note": getattr(task.net, "speed_note", None),
+            "units_per_step": experiment.plan.global_batch * experiment.data.units_per_example,
             "scores": [score.description() for score in task.scores],
             "label": experiment.label,
             "total_steps": experiment.length.steps,
             "steps_per_epoch": experiment.length.steps_per_epoch,
             "data_complete": experiment.summary.is_complete,
             "sites": site_rules(task.net),
-            **self._origin(),
+            **self.origin.as_entries(),
             **more,
         }
         return result
 
-    def _origin(self) -> dict[str, Any]:
-        return {
-            "init_from": self.init_from,
-            "sources": self.sources,
-            "basis": self.basis,
-            "input_files": self.input_files,
-            "changes": self.changes,
-            **asdict(self.identity),
-            "own_code": self.own_code,
-        }
+
+def record_launch(record: RunRecord, *, compiled: bool) -> None:
+    """Add this start to the list, so that a run resumed under other code or hardware shows it."""
+    hardware = record.experiment.hardware
+    device = hardware.device
+    launch = {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "from_step": record.saved_step,
+        "command": record.experiment.config.provenance.command,
+        "working_folder": str(Path.cwd()),
+        "source": record.source.id,
+        "git": {"working_folder": _commit(Path.cwd()), "orthores": _commit(Path(__file__).parent)},
+        "versions": {
+            "python": platform.python_version(),
+            "orthores": VERSION,
+            **{package: metadata.version(package) for package in _PACKAGES},
+        },
+        "hardware": {
+            "host": platform.node(),
+            "system": platform.platform(),
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name(),
+            "world_size": hardware.world_size,
+            "cpu_cores": os.cpu_count(),
+            "threads": torch.get_num_threads(),
+        },
+        "precision": hardware.precision,
+        "compiled": compiled,
+    }
+    record.folder.add_launch(launch)
 
 
-def _pretrained_weights(experiment: Experiment) -> dict[str, str]:
-    """A name or a folder may stand for other weights tomorrow. A sample of each tensor tells."""
-    if not experiment.config["model"].get("pretrained"):
-        return {}
-    net = experiment.task.net
-    new = {*policy_parameters(net).values()}
-    new |= {parameter for layer in output_layers(net) for parameter in layer.parameters()}
-    sample = [p.detach().flatten()[-16:].tolist() for p in net.parameters() if p not in new]
-    return {"weights": checksum(repr(sample).encode())}
+def _commit(folder: Path) -> str | None:
+    """The commit, ending in -dirty if tracked files have changed."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        found = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=10)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return found.stdout.strip() or None
+
+
+def _cpu_name() -> str:
+    cpu_info = Path("/proc/cpuinfo")
+    lines = cpu_info.read_text().splitlines() if cpu_info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())

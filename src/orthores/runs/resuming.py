@@ -2,91 +2,70 @@
 
 import warnings
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
 
-from orthores.compat import recount_batches, reopen_epoch
-from orthores.config.identity import FOUND_AT_START, LENGTH, Identity, changed_keys, settings_of
+from orthores.config.identity import DATA_CONTENT
 from orthores.config.reading import read_yaml
-from orthores.config.resolved import Config
+from orthores.data.factory import build_data
+from orthores.data.summary import TrainedOn
 from orthores.errors import DamagedFile, InputError
 from orthores.runs.changes import Changes
-from orthores.runs.experiment import Experiment, build_experiment
-from orthores.runs.writer import write_checkpoint
-from orthores.storage.checkpoint import read_checkpoint
-from orthores.storage.run_folder import FINISHED, RunFolder
-
-_FINGERPRINT = "data.fingerprint"
-
-
-def find_experiment(config: Config) -> Experiment:
-    """As built today, unless this command began a run whose data a release read in another way."""
-    try:
-        experiment = build_experiment(config)
-    except InputError:
-        if begun := _as_begun(config, None):
-            return begun
-        raise
-    if config["run_dir"] is None and experiment.folder.result.exists():
-        return experiment
-    return _as_begun(config, experiment.identity.settings.get(_FINGERPRINT)) or experiment
+from orthores.runs.checkpointing import write_checkpoint
+from orthores.runs.dependencies import Dependencies
+from orthores.runs.experiment import Experiment
+from orthores.storage.checkpoint import Checkpoint, read_checkpoint
+from orthores.storage.run_folder import RunFolder, RunResult
+from orthores.storage.source import Origin, write_source
+from orthores.storage.versions import DATA, WEIGHTS, Present
 
 
-def _as_begun(config: Config, todays: str | None) -> Experiment | None:
-    root, seed = Path(config["trainer"]["default_root_dir"]).expanduser(), config["seed_everything"]
-    given = config["run_dir"]
-    wanted = Identity.of(settings_of(config.values), config.defaults).settings
-    for path in [Path(given).expanduser()] if given else sorted(root.glob(f"*-seed{seed}-*")):
-        with suppress(InputError):  # then it is no such run
-            stored = RunFolder(path).read_whole_result()["settings"]
-            changed = set(changed_keys(stored, wanted)) - {
-                *FOUND_AT_START,
-                *(LENGTH if given else ()),
-            }
-            if changed or stored.get(_FINGERPRINT) == todays:
-                continue
-            memory = read_checkpoint(RunFolder(path).last)["orthores"]["memory"]
-            if memory.get("reading") != 1:
-                continue
-            begun = build_experiment(config, begun=memory)
-            found = begun.identity.settings[_FINGERPRINT]
-            if begun.folder.path == path and found == stored[_FINGERPRINT]:
-                warnings.warn(
-                    f"{path} keeps the tokens that it began with, and a new run would read its "
-                    "text in another way; for a new run, choose another --run_dir",
-                    stacklevel=2,
-                )
-                return begun
-    return None
-
-
-def finished_result(folder: RunFolder, experiment: Experiment) -> dict[str, Any] | None:
-    """The result of this same run, if it has already ended."""
+def ended_result(
+    folder: RunFolder, experiment: Experiment, dependencies: Dependencies, present: Present
+) -> RunResult | None:
+    """The result of this same run, if it has ended and is not to be lengthened."""
     result = folder.trusted_result()
-    if result is None or result["status"] not in FINISHED:
+    if result is None or not result.has_ended:
         return None
-    if _accepted_changes(folder, result, experiment).lengthens:
-        if result["status"] == "done":
+    origin = result.origin
+    changes = Changes(origin.settings, result.total_steps, experiment)
+    changes.require_allowed(folder, DATA_CONTENT if present.has_edited_data(origin, folder) else ())
+    if experiment.config.extend and changes.lengthens:
+        if result.status == "done":
             return None
         raise InputError(f"extend: the run in {folder.path} diverged, and cannot go on")
-    if result["status"] == "done":
+    changes.require_same_steps(folder)
+    if not experiment.hardware.is_first_rank:
+        return result
+    if result.status == "done":
         try:
             read_checkpoint(folder.last)
         except InputError as error:
             warnings.warn(f"the run is finished, but {error}", stacklevel=2)
-    return result
+    _warn_of_other_logging(folder, experiment)
+
+    # Only --new_if_edited false leads to a folder whose run had other code or inputs.
+    if not (edits := present.edits_since(origin, folder)):
+        return result
+    origin.accept(dependencies.source, edits)
+    if DATA in edits:
+        content = present.settings.keys() & DATA_CONTENT
+        origin.settings = origin.settings.updated({key: present.settings[key] for key in content})
+    if WEIGHTS in edits:
+        origin.basis["weights"] = present.basis["weights"]
+    with folder.locked():
+        write_source(folder.source, dependencies.source)
+        return folder.write_result({**result.entries, **origin.as_entries()})
 
 
-def warn_of_other_logging(folder: RunFolder, experiment: Experiment) -> None:
+def _warn_of_other_logging(folder: RunFolder, experiment: Experiment) -> None:
     """What is logged does not name a run, so a finished one may lack what is asked for now."""
     try:
-        stored, config = read_yaml(folder.config).get("stream"), experiment.config
+        stored, stream = read_yaml(folder.config).get("stream"), experiment.config.stream
     except InputError:  # the result does not depend on that file
         return
     if not isinstance(stored, dict):
         return
-    for name, wanted in config["stream"].items():
-        if wanted not in (stored.get(name), config.defaults.get(f"stream.{name}")):
+    for name, wanted in stream.options.items():
+        if wanted not in (stored.get(name), stream.defaults.get(name)):
             warnings.warn(
                 f"stream.{name} has no effect, since the run has ended; to log that way, train "
                 "it again in another --run_dir",
@@ -95,68 +74,62 @@ def warn_of_other_logging(folder: RunFolder, experiment: Experiment) -> None:
 
 
 def resume_point(
-    folder: RunFolder, experiment: Experiment, *, may_write: bool
-) -> dict[str, Any] | None:
-    """The checkpoint to continue from, or None if there is no work to lose by starting."""
-    way_out = "delete the run folder to start again"
-    if folder.best.exists():
-        way_out = f"copy {folder.best.name} over it to continue from there, or {way_out}"
-    if folder.last.exists():
-        mapped = experiment.hardware.sharded  # so that a rank holds only its optimizer state
-        best = _best_if_written_later(folder, mapped)
-        try:
-            checkpoint = read_checkpoint(folder.last, mapped=mapped)
-        except DamagedFile as error:
-            raise InputError(f"{error}; {way_out}") from error
-        if "settings" not in checkpoint["orthores"]:
-            raise InputError(f"{folder.last}: not written by fit; start from it with --init_from")
-        _accepted_changes(folder, checkpoint["orthores"], experiment)
-        if best is None or best["global_step"] <= checkpoint["global_step"]:
-            return checkpoint
-        _accepted_changes(folder, best["orthores"], experiment)
-        if may_write:
-            write_checkpoint(memoryview(folder.best.read_bytes()), folder.last)
-        return best
-    if folder.result.exists():
-        if steps := folder.read_result()["steps"]:
-            raise InputError(f"{folder.last}: missing, but the run was at step {steps}; {way_out}")
-    else:
-        for path in folder.config, folder.best, folder.features, folder.launches, *folder.logs():
-            if path.exists():
-                raise InputError(
-                    f"run_dir: {folder.path} is not a run folder, and its {path.name} would be "
-                    "overwritten; choose another"
-                )
+    folder: RunFolder, experiment: Experiment, present: Present
+) -> tuple[Checkpoint, Origin, Changes]:
+    """The checkpoint to continue from, with what made it and how this launch departs from it."""
+    mapped = experiment.hardware.sharded  # so that a rank holds only its optimizer state
+    try:
+        checkpoint = read_checkpoint(folder.last, mapped=mapped)
+    except DamagedFile as error:
+        raise InputError(f"{error}; {way_out(folder)}") from error
+    found = checkpoint, *_checked(checkpoint, folder, experiment, present)
+
+    # A kill may have fallen between a save's two files, and a replay might never reach the best.
+    if not folder.best.exists() or folder.best.stat().st_mtime_ns <= folder.last.stat().st_mtime_ns:
+        return found
+    best = _readable_best(folder, mapped)
+    if best is None or best.step <= checkpoint.step:
+        return found
+    found = best, *_checked(best, folder, experiment, present)
+    if experiment.hardware.is_first_rank:
+        write_checkpoint(memoryview(folder.best.read_bytes()), folder.last)
+    return found
+
+
+def way_out(folder: RunFolder) -> str:
+    """The advice for a run that has lost its last checkpoint."""
+    afresh = "delete the run folder to start again"
+    with suppress(InputError):
+        if (best := _readable_best(folder)) and best.with_shards("optimizer"):
+            return f"copy {folder.best.name} over it to continue from there, or {afresh}"
+    return afresh
+
+
+def _readable_best(folder: RunFolder, mapped: bool = False) -> Checkpoint | None:
+    with suppress(InputError):
+        best = read_checkpoint(folder.best, mapped=mapped)
+        return best if best.origin else None
     return None
 
 
-def _best_if_written_later(folder: RunFolder, mapped: bool) -> dict[str, Any] | None:
-    """After a kill between a save's two files. A replay on other ranks might never reach it."""
-    if folder.best.exists() and folder.best.stat().st_mtime_ns > folder.last.stat().st_mtime_ns:
-        with suppress(InputError):
-            best = read_checkpoint(folder.best, mapped=mapped)
-            return best if "settings" in best["orthores"] else None
-    return None
-
-
-def adapt_checkpoint(checkpoint: dict[str, Any], experiment: Experiment) -> list[str]:
-    """Fit a checkpoint to this launch's batch plan and length. Returns what has changed."""
-    stored, step = checkpoint["orthores"], checkpoint["global_step"]
-    changes = Changes(stored, experiment)
-    recount_batches(checkpoint, changes.old_accumulation, experiment.plan.accumulation)
-    if changes.lengthens and stored["finished"]:
-        stored["finished"] = False
-        if step % experiment.length.steps_per_epoch:
-            reopen_epoch(checkpoint)
-    return changes.sentences(step)
-
-
-def _accepted_changes(folder: RunFolder, stored: dict[str, Any], experiment: Experiment) -> Changes:
-    changes = Changes(stored, experiment)
-    if lines := changes.refused():
-        advice = "Choose another --run_dir."
-        if folder.last.exists():
-            advice += f" To train on from this run's weights, add --init_from {folder.last}"
-        heading = f"{folder.path} holds a run with other settings (stored -> given):"
-        raise InputError("\n".join([heading, *lines, advice, *changes.advice()]))
-    return changes
+def _checked(
+    checkpoint: Checkpoint, folder: RunFolder, experiment: Experiment, present: Present
+) -> tuple[Origin, Changes]:
+    origin, advice = checkpoint.origin, f"start a new run from it with --init_from {folder.last}"
+    if origin is None:
+        raise InputError(f"{checkpoint.path}: not written by fit; {advice}")
+    changes = Changes(origin.settings, checkpoint.progress.get("total_steps"), experiment)
+    has_other_data = present.has_edited_data(origin, folder)
+    changes.require_allowed(folder, DATA_CONTENT if has_other_data else ())
+    changes.require_same_steps(folder)
+    if not has_other_data:
+        return origin, changes
+    if checkpoint.entry.get("has_outdated_tokens"):
+        raise InputError(f"{checkpoint.path}: its text is now read into other tokens; {advice}")
+    if checkpoint.progress.get("steps_per_epoch") != experiment.length.steps_per_epoch:
+        raise InputError(f"{checkpoint.path}: its epochs have another length now; {advice}")
+    # Scoring refuses data that would put the run's training examples into its validation.
+    config = experiment.config
+    trained = TrainedOn(checkpoint.memory, checkpoint.architecture, dict(config.data.options))
+    build_data(config.data, config.seed_everything).open_for_scoring(trained, "validate")
+    return origin, changes

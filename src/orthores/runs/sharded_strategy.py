@@ -20,7 +20,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 
 from orthores.errors import InputError
 from orthores.runs.sharding import shard, shard_like
-from orthores.storage.checkpoint import SHARDED_VERSION, plain_checkpoint
+from orthores.storage.checkpoint import plain_checkpoint
 from orthores.storage.shards import Place, holders, read_shards, write_shards
 from orthores.training.combined import parts_of
 from orthores.training.sharded import local, total_norm
@@ -110,7 +110,6 @@ class ShardedStrategy(DDPStrategy):
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
         write_shards(checkpoint, Path(filepath))
-        checkpoint["orthores"]["format_version"] = SHARDED_VERSION
         # A callback may keep a shard in its state.
         checkpoint = apply_to_collection(plain_checkpoint(checkpoint), DTensor, DTensor.full_tensor)
         super().save_checkpoint(checkpoint, filepath, storage_options)

@@ -17,8 +17,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from orthores.compat import is_view
-from orthores.residual.inventory import policy_parameters
-from orthores.residual.site import has_sites
+from orthores.residual.site import has_sites, policy_parameters
 
 _AUTOCAST_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _IN_BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)

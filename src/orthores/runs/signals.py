@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from types import FrameType
 
 _STOP_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, n)]
@@ -49,6 +50,7 @@ def is_child_rank() -> bool:
     )
 
 
+@cache
 def follow_parent() -> None:
     """In a child rank: leave start-up signals to the parent, and never outlive it."""
     for number in _STOP_SIGNALS:

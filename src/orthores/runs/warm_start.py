@@ -1,7 +1,5 @@
 """`init_from`: a new run that starts from a checkpoint's weights."""
 
-import warnings
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -9,30 +7,27 @@ from torch import nn
 from orthores.data.base import DataModule
 from orthores.errors import InputError
 from orthores.models.factory import attention_heads, output_layers
-from orthores.residual.inventory import policy_parameters
 from orthores.residual.rules.basic import Linear
-from orthores.residual.site import advance, find_sites
+from orthores.residual.site import advance, find_sites, policy_parameters
 from orthores.residual.spec import is_same_policy
 from orthores.retrofitting.pretrained import warn_if_function_changes
-from orthores.storage.checkpoint import net_weights
-from orthores.storage.checksums import sha256_of
+from orthores.storage.checkpoint import Checkpoint
+from orthores.storage.files import sha256_of
 from orthores.training.task import Task
 
 
-def warm_start(
-    task: Task, data: DataModule, checkpoint: dict[str, Any], path: Path
-) -> dict[str, Any]:
+def warm_start(task: Task, data: DataModule, checkpoint: Checkpoint) -> dict[str, Any]:
     """Load what fits, and return a report of what was not loaded and why."""
-    stored, weights, net = checkpoint["orthores"], net_weights(checkpoint), task.net
+    path, weights, net = checkpoint.path, checkpoint.weights, task.net
     own, rules = net.state_dict(), policy_parameters(net)
     in_head = {parameter for layer in output_layers(net) for parameter in layer.parameters()}
     head = {name for name, parameter in net.named_parameters() if parameter in in_head}
-    same_policy = is_same_policy(task.policy, stored["policy"])
+    same_policy = is_same_policy(task.policy, checkpoint.policy)
 
     def obstacle(name: str) -> str | None:
         if name not in weights:
             return "not in the checkpoint"
-        if name in head and not data.has_same_targets(stored["memory"]):
+        if name in head and not data.has_same_targets(checkpoint.memory):
             return "the classes differ"
         if name in rules and not same_policy:
             return "the policy differs"  # an `alpha` means something else under another rule
@@ -42,12 +37,12 @@ def warm_start(
 
     fresh = {name: reason for name in own if (reason := obstacle(name))}
     backbone = own.keys() - head - rules.keys()
-    other_heads = attention_heads(stored["architecture"] or net.architecture) != attention_heads(
+    other_heads = attention_heads(checkpoint.architecture or net.architecture) != attention_heads(
         net.architecture
     )
     if len(backbone & fresh.keys()) > len(backbone) / 2 or other_heads:
         raise InputError(
-            f"{path} holds {stored['architecture']}, whose weights do not fit {net.architecture}"
+            f"{path} holds {checkpoint.architecture}, whose weights do not fit {net.architecture}"
         )
     loaded = own | {name: weights[name] for name in own.keys() - fresh.keys()}
     first_names: dict[nn.Parameter, str] = {}
@@ -61,15 +56,16 @@ def warm_start(
             raise InputError(f"this network ties {name} to {twin}, but they differ in {path}")
     for target in [module for module in task.modules() if _is_copy(module, net)]:
         target.load_state_dict(loaded)
+    data.recall(checkpoint.memory)
     advance(net, step=0, seed=task.seed)  # a Switch starts again on its first side
     # A rule that runs the branch itself cannot be tried on x and f alone.
     takes_x_and_f = not any(site.runs_branch for site in find_sites(net))
-    if takes_x_and_f and is_same_policy(Linear(), stored["policy"]):
+    if takes_x_and_f and is_same_policy(Linear(), checkpoint.policy):
         warn_if_function_changes(net, str(path))
     return {
         "path": str(path),
         "sha256": sha256_of(path),
-        "step": checkpoint["global_step"],
+        "step": checkpoint.step,
         "loaded": len(own) - len(fresh),
         "not_loaded": fresh
         | dict.fromkeys(sorted(weights.keys() - own.keys()), "not in the model"),
@@ -82,13 +78,3 @@ def _is_copy(module: nn.Module, net: nn.Module) -> bool:
         return module is net
     ours, theirs = net.state_dict(), module.state_dict()
     return ours.keys() == theirs.keys() and all(ours[name].equal(theirs[name]) for name in ours)
-
-
-def warn_if_source_changed(report: dict[str, Any] | None) -> None:
-    """A run is known by the path that it started from, and a last.ckpt moves on."""
-    if report and (path := Path(report["path"])).is_file() and sha256_of(path) != report["sha256"]:
-        warnings.warn(
-            f"{path} has changed since this run started from its step {report['step']}; to start "
-            "from the new weights, choose another --run_dir",
-            stacklevel=2,
-        )

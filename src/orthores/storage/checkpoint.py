@@ -11,20 +11,20 @@ import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from orthores.errors import DamagedFile, InputError
-from orthores.storage.checksums import check_format_version
-from orthores.storage.upgrades import MEMORY_KEYS, upgraded_checkpoint
+from orthores.storage.files import check_format_version
+from orthores.storage.source import Origin
+from orthores.storage.upgrades import CHECKPOINT_VERSION, upgraded_checkpoint
 
-if TYPE_CHECKING:
-    from orthores.storage.shards import Part
-
-CHECKPOINT_VERSION, SHARDED_VERSION = 1, 2
+# These parts of what the data remembers have keys of their own, and the rest is under `data`.
+_MEMORY_KEYS = ("classes", "preprocessing", "training_split")
 NET_PREFIX = "net."
 _FOLDER_ATTRIBUTE = 0x10
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, Counter, torch.Size)
@@ -33,6 +33,78 @@ _OTHER_FILES = (
     "the paper's authors' checkpoints work with export and with predict on image files, and their "
     "bare state dicts with orthores.load_authors_weights"
 )
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint of any format, in today's. `content` is what Lightning loads."""
+
+    path: Path
+    content: dict[str, Any]
+
+    @classmethod
+    def of(cls, path: Path, content: Any) -> "Checkpoint":
+        """From what `read_tensors` or Lightning has read."""
+        if not isinstance(content, dict) or not isinstance(content.get("orthores"), dict):
+            raise InputError(f"{path}: not an orthores checkpoint; {_OTHER_FILES}")
+        check_format_version(path, content["orthores"].get("format_version"), CHECKPOINT_VERSION)
+        if not isinstance(content.get("state_dict"), dict):
+            raise InputError(f"{path}: has no state_dict")
+        return cls(path, content | {"orthores": upgraded_checkpoint(content["orthores"])})
+
+    @property
+    def entry(self) -> dict[str, Any]:
+        return self.content["orthores"]
+
+    @property
+    def step(self) -> int:
+        return self.content["global_step"]
+
+    @property
+    def weights(self) -> dict[str, torch.Tensor]:
+        """Those of the network, without the rest of the task's."""
+        return net_weights(self.content)
+
+    @property
+    def architecture(self) -> dict[str, Any]:
+        """The arguments of `create_model`. It is empty for a network that was built by hand."""
+        return self.entry.get("architecture") or {}
+
+    @property
+    def policy(self) -> Any:
+        return self.entry.get("policy")
+
+    @property
+    def progress(self) -> Any:
+        return self.entry.get("progress")
+
+    @property
+    def memory(self) -> dict[str, Any]:
+        """What the data asked to be remembered."""
+        apart = {key: self.entry[key] for key in _MEMORY_KEYS if self.entry[key] is not None}
+        return self.entry["data"] | apart
+
+    @property
+    def origin(self) -> Origin | None:
+        """None if `fit` did not write it."""
+        return Origin.stored_in(self.entry) if "settings" in self.entry else None
+
+    @property
+    def is_sharded(self) -> bool:
+        return "shards" in self.entry
+
+    def with_shards(self, part: Literal["weights", "optimizer"]) -> "Checkpoint":
+        """Fill in that part from the files beside a sharded checkpoint."""
+        if self.is_sharded:
+            from orthores.storage.shards import read_shards  # slow to import
+
+            read_shards(self.path, self.content, part)
+        return self
+
+
+def read_checkpoint(path: Path, *, mapped: bool = False) -> Checkpoint:
+    """With its weights whole. A sharded one's optimizer state stays on the disk."""
+    return Checkpoint.of(path, read_tensors(path, mapped=mapped)).with_shards("weights")
 
 
 def read_tensors(path: Path, *, mapped: bool = False) -> Any:
@@ -73,26 +145,6 @@ def _check_records(path: Path) -> None:
                 raise zipfile.BadZipFile(f"{name} fails its CRC")
 
 
-def read_checkpoint(path: Path, *, mapped: bool = False) -> dict[str, Any]:
-    """With its weights whole. A sharded one's optimizer state stays on the disk."""
-    return with_shards(path, checked_checkpoint(path, read_tensors(path, mapped=mapped)), "weights")
-
-
-def with_shards(path: Path, checkpoint: dict[str, Any], part: "Part") -> dict[str, Any]:
-    if "shards" in checkpoint["orthores"]:
-        from orthores.storage.shards import read_shards  # slow to import
-
-        read_shards(path, checkpoint, part)
-    return checkpoint
-
-
-def checked_checkpoint(path: Path, content: Any) -> dict[str, Any]:
-    if not isinstance(content, dict) or not isinstance(content.get("orthores"), dict):
-        raise InputError(f"{path}: not an orthores checkpoint; {_OTHER_FILES}")
-    check_format_version(path, content["orthores"].get("format_version"), SHARDED_VERSION)
-    return content | {"orthores": upgraded_checkpoint(content["orthores"])}
-
-
 def describe_network(
     *,
     architecture: Mapping[str, Any] | None,
@@ -100,6 +152,7 @@ def describe_network(
     progress: Mapping[str, Any],
     example_input: Mapping[str, Any] | None,
     memory: Mapping[str, Any],
+    witness: Mapping[str, Any] | None,
 ) -> dict[str, Any]:
     """The part of the `orthores` entry that any Trainer writes."""
     return {
@@ -108,8 +161,9 @@ def describe_network(
         "policy": policy,
         "progress": progress,
         "example_input": example_input,
-        "data": {key: value for key, value in memory.items() if key not in MEMORY_KEYS},
-        **{key: memory.get(key) for key in MEMORY_KEYS},
+        "witness": witness,
+        "data": {key: value for key, value in memory.items() if key not in _MEMORY_KEYS},
+        **{key: memory.get(key) for key in _MEMORY_KEYS},
     }
 
 

@@ -11,8 +11,7 @@ from typing import Any
 
 from orthores.errors import DamagedFile, InputError
 from orthores.scores import Score, scores_of
-from orthores.storage.atomic import write_json
-from orthores.storage.checksums import checksum, read_record, require_keys, with_checksum
+from orthores.storage.files import checksum, read_record, require_keys, with_checksum, write_json
 from orthores.storage.run_folder import RunFolder
 
 EVALUATION_VERSION = 1
@@ -58,7 +57,7 @@ class Evaluation:
             return None
         pairs = zip(["", *args], args, strict=False)
         words = [b for a, b in pairs if "--ckpt_path" not in (a, b.partition("=")[0])]
-        return cls(folder, path.stem, (command, *words), result["steps"])
+        return cls(folder, path.stem, (command, *words), result.steps)
 
     @property
     def path(self) -> Path:

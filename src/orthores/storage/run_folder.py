@@ -4,7 +4,7 @@ import errno
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,22 +12,24 @@ from types import UnionType
 from typing import IO, Any
 
 from orthores.errors import DamagedFile, InputError
-from orthores.scores import scores_of
-from orthores.storage.atomic import append, set_aside, write_json
-from orthores.storage.checksums import (
+from orthores.scores import Score, scores_of
+from orthores.storage.files import (
+    append,
     checksum,
     file_checksum,
     read_json,
     read_record,
     require_keys,
+    set_aside,
     verified,
     with_checksum,
+    write_json,
 )
+from orthores.storage.source import Origin
 from orthores.storage.sweep_file import SWEEP_FILE
 from orthores.storage.tables import read_table
-from orthores.storage.upgrades import upgraded_result
+from orthores.storage.upgrades import RUN_VERSION, upgraded_result
 
-RUN_VERSION = 1
 MAX_FOLDERS = 100_000
 FINISHED = ("done", "diverged")  # the statuses from which a run does not go on
 EVENTS_PREFIX = "events.out.tfevents."
@@ -35,7 +37,14 @@ LABEL_KEYS = {"arch": str, "data": str, "policy": str, "seed": int}
 
 _LOCK = ".lock"
 _STATUSES = ("running", "interrupted", "failed", *FINISHED)
-_ORIGIN_KEYS = {"own_code": dict, "sources": list, "input_files": dict, "basis": dict}
+_READER_KEYS: dict[str, type | UnionType] = {
+    "status": str,
+    "steps": int,
+    "unit": str,
+    **dict.fromkeys(["scores", "sources", "accepted_sources", "changes"], list),
+    **dict.fromkeys(["files", "own_code", "input_files", "basis"], dict),
+    "init_from": dict | None,
+}
 _RESULT_KEYS: dict[str, type | UnionType] = {
     "error": str | None,
     "total_steps": int,
@@ -43,8 +52,66 @@ _RESULT_KEYS: dict[str, type | UnionType] = {
     "seconds": int | float,
     "label": dict,
     "settings": dict,
-    "init_from": dict | None,
+    "defaults": dict,
 }
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """Where a run stands, as its result.json says.
+
+    Attributes:
+        folder: The run folder.
+        entries: All of result.json. docs/stored_formats.md lists its keys.
+    """
+
+    folder: Path
+    entries: Mapping[str, Any]
+
+    @property
+    def status(self) -> str:
+        """running, done, interrupted, diverged or failed."""
+        return self.entries["status"]
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in FINISHED
+
+    @property
+    def error(self) -> str | None:
+        """Why it stopped before its last step."""
+        return self.entries.get("error")
+
+    @property
+    def steps(self) -> int:
+        return self.entries["steps"]
+
+    @property
+    def total_steps(self) -> int:
+        return self.entries["total_steps"]
+
+    @property
+    def seconds(self) -> float:
+        return self.entries["seconds"]
+
+    @property
+    def deciding_score(self) -> Score:
+        return scores_of(self.entries)[0]
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """Each score of the last validation, by its name. It is empty before the first."""
+        values = {s.name: self.entries.get(f"val_{s.name}") for s in scores_of(self.entries)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    @property
+    def origin(self) -> Origin:
+        return Origin.stored_in(self.entries)
+
+    def __repr__(self) -> str:
+        shown = {"status": self.status, "steps": self.steps, "scores": self.scores}
+        parts = (f"{name}={value!r}" for name, value in shown.items())
+        return f"RunResult({', '.join(parts)}, folder={str(self.folder)!r})"
 
 
 class RunFolder:
@@ -64,6 +131,16 @@ class RunFolder:
         self.extra_checkpoints = self.checkpoints / "extra"  # of a ModelCheckpoint
         self._event_list = path / ".events"
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RunFolder) and self.path == other.path
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    @property
+    def written_at(self) -> int:
+        return (self.result if self.result.exists() else self.last).stat().st_mtime_ns
+
     def logs(self) -> list[Path]:
         """The files that only grow: the tables and TensorBoard's events."""
         return [table for table in (self.metrics, self.stream) if table.exists()] + self.events()
@@ -78,28 +155,28 @@ class RunFolder:
         if self.path / name not in self.events():
             append(self._event_list, os.fsencode(f"{name}\n"))
 
-    def read_result(self) -> dict[str, Any]:
+    def read_result(self) -> RunResult:
         result = upgraded_result(read_record(self.result, RUN_VERSION))
-        require_keys(self.result, result, {"status": str, "steps": int, **_ORIGIN_KEYS})
+        require_keys(self.result, result, _READER_KEYS)
         if result["status"] not in _STATUSES:
             raise DamagedFile(f"{self.result}: is damaged (the status is {result['status']!r})")
         try:
             scores_of(result)[0]
         except (IndexError, TypeError, AttributeError, InputError) as error:
             raise DamagedFile(f"{self.result}: is damaged (its scores: {error})") from error
-        return result
+        return RunResult(self.path, result)
 
-    def read_whole_result(self) -> dict[str, Any]:
+    def read_whole_result(self) -> RunResult:
         """As `read_result`, with every entry that `fit` needs to know a run and to sum it up."""
         result = self.read_result()
-        require_keys(self.result, result, _RESULT_KEYS)
-        require_keys(self.result, result["label"], LABEL_KEYS)
-        if result["val_epochs"]:
-            keys = [*scores_of(result)[0].summarise([]), "val_samples"]
-            require_keys(self.result, result, dict.fromkeys(keys, int | float))
+        require_keys(self.result, result.entries, _RESULT_KEYS)
+        require_keys(self.result, result.entries["label"], LABEL_KEYS)
+        if result.entries["val_epochs"]:
+            keys = [*result.deciding_score.summarise([]), "val_samples"]
+            require_keys(self.result, result.entries, dict.fromkeys(keys, int | float))
         return result
 
-    def trusted_result(self) -> dict[str, Any] | None:
+    def trusted_result(self) -> RunResult | None:
         """None if there is no result, or a damaged one that the checkpoint will replace."""
         try:
             return self.read_whole_result() if self.result.exists() else None
@@ -109,11 +186,13 @@ class RunFolder:
             warnings.warn(f"{error}; it will be written again from {self.last.name}", stacklevel=2)
             return None
 
-    def write_result(self, result: dict[str, Any]) -> None:
-        content = {"format_version": RUN_VERSION, **result}
-        if result["status"] in FINISHED:
-            content["files"] = self._checksums()
+    def write_result(self, entries: Mapping[str, Any]) -> RunResult:
+        """A run that has just ended also gets the checksums of its files."""
+        content = {"format_version": RUN_VERSION, **entries}
+        if "files" not in content:
+            content["files"] = self._checksums() if content["status"] in FINISHED else {}
         write_json(self.result, with_checksum(content))
+        return RunResult(self.path, content)
 
     def _checksums(self) -> dict[str, str]:
         tables = [table for table in (self.metrics, self.stream) if table.exists()]

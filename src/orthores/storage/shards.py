@@ -19,7 +19,7 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.tensor import DTensor
 
 from orthores.errors import DamagedFile, InputError, one_line
-from orthores.storage.checksums import file_checksum
+from orthores.storage.files import file_checksum
 
 Part = Literal["weights", "optimizer"]  # apart, so that reading one verifies no more than it
 Place = tuple[Any, ...]  # a weight's name, or an optimizer's number, a parameter's and a key

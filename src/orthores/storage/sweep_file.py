@@ -6,12 +6,10 @@ from types import UnionType
 from typing import Any
 
 from orthores.errors import DamagedFile
-from orthores.storage.atomic import write_json
-from orthores.storage.checksums import read_record, require_keys, with_checksum
-from orthores.storage.upgrades import upgraded_sweep
+from orthores.storage.files import read_record, require_keys, with_checksum, write_json
+from orthores.storage.upgrades import SWEEP_VERSION, upgraded_sweep
 
 SWEEP_FILE = "sweep.json"
-SWEEP_VERSION = 1
 
 _KEYS: dict[str, type | UnionType] = {
     "title": str,
@@ -28,6 +26,7 @@ _RUN_KEYS = {
     "seed": int,
     "overrides": list,
     "settings": dict,
+    "defaults": dict,
 }
 _TUNING_KEYS = {"group": str, "arm": str, "warnings": list, "runs": list}
 

@@ -13,8 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from orthores.storage.atomic import append, atomic_file
-from orthores.storage.checksums import checksum
+from orthores.storage.files import append, atomic_file, checksum
 
 COLUMNS = {
     "metrics.csv": ("step", "tag", "value"),

@@ -1,53 +1,109 @@
 """What earlier releases stored, in today's form. Each reader of a file passes it through here.
 
-The first release wrote no checksums and no record beside a table. A reader checks what is there.
+Format 1 of runs, checkpoints and sweeps gained keys over three releases, so there a missing key
+gets the value that its absence meant. The first release wrote no checksums, and no record beside
+a table. A reader checks what is there.
 """
 
+import ast
 from collections.abc import Mapping
 from typing import Any
 
-# The first release gave these parts of the data's memory keys of their own in a checkpoint.
-# Programs read them there, so they are still written there.
-MEMORY_KEYS = ("classes", "preprocessing", "training_split")
-# The files of a folder that the second release read as text.
-RELEASED_TEXT_SUFFIXES = (
-    *(".txt", ".md", ".raw", ".jsonl", ".ndjson", ".parquet"),
-    *(".txt.gz", ".jsonl.gz", ".json.gz"),
-)
+from orthores.storage.files import checksum
+
+RUN_VERSION, CHECKPOINT_VERSION, SWEEP_VERSION, EXPORT_VERSION = 2, 3, 2, 2
+
+# Configs and settings held these for every image network, even for one without such an option.
+_PLACEHOLDERS: dict[str, Any] = {
+    **dict.fromkeys(("model.patch_size", "model.width", "model.depth", "model.heads")),
+    **dict.fromkeys(("model.stem", "model.final_norm")),
+    "model.drop_path": 0.0,
+    "model.init": "default",
+    "model.checkpointing": False,
+    "model.pretrained": False,
+}
+
+
+def is_placeholder(key: str, value: Any) -> bool:
+    """Whether this value in a stored config only says that the option was not set."""
+    return key in _PLACEHOLDERS and value == _PLACEHOLDERS[key]
 
 
 def upgraded_result(result: Mapping[str, Any]) -> dict[str, Any]:
+    if result["format_version"] > 1:
+        return dict(result)
     # Every run of the first release classified images.
     accuracy = {"mode": "max", "decimals": 2, "summary": "best5"}
     scores = [{"name": f"acc{k}", "label": f"top-{k} (%)", **accuracy} for k in (1, 5)]
-    older = {"scores": [*scores, {"name": "loss", "mode": "min"}], "unit": "images", "files": {}}
-    # The second release noted work that its ViT skipped. The first does not say either way.
-    unskipped = {"speed_note": None} if "scores" in result else {}
-    return {**_unknown_origin(), **older, **unskipped, **result}
+    absent = {"scores": [*scores, {"name": "loss", "mode": "min"}], "unit": "images", "files": {}}
+    upgraded = _with_origin(absent | {**result})
+    # The second release put the tokenizer's digest after the fingerprint of the tokens.
+    tokenizer = str(upgraded.get("settings", {}).get("data.fingerprint")).partition("-")[2]
+    if upgraded["unit"] == "tokens" and tokenizer:
+        upgraded["basis"] = {"tokenizer": tokenizer} | upgraded["basis"]
+    return upgraded | {"format_version": RUN_VERSION}
 
 
 def upgraded_checkpoint(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """A checkpoint's `orthores` entry, with all that the data remembers under `memory`."""
-    older: dict[str, Any] = {
-        **dict.fromkeys([*MEMORY_KEYS, "example_input", "peak_memory_bytes", "wandb_id"]),
+    """A checkpoint's `orthores` entry. Format 2 was format 1 with shards."""
+    if entry["format_version"] > 2:
+        return dict(entry)
+    absent: dict[str, Any] = {
+        **dict.fromkeys(["classes", "preprocessing", "training_split", "example_input"]),
+        **dict.fromkeys(["peak_memory_bytes", "wandb_id", "witness"]),
         **{key: {} for key in ("data", "log_checksums", "logged")},
     }
-    whole = {**_unknown_origin(), **older, **entry}
-    apart = {key: whole[key] for key in MEMORY_KEYS if whole[key] is not None}
+    upgraded = _with_origin(absent | {**entry})
     # The second release read text with no start token, and with other seams and files.
-    reading = {"reading": 1} if "trained_on" in whole["data"] else {}
-    return whole | {"memory": reading | whole["data"] | apart}
+    memory = upgraded["data"] = dict(upgraded["data"])
+    upgraded["has_outdated_tokens"] = "trained_on" in memory and memory.pop("reading", 1) == 1
+    return upgraded | {"format_version": CHECKPOINT_VERSION}
 
 
 def upgraded_export(description: Mapping[str, Any]) -> dict[str, Any]:
-    return {"data_memory": None, **description}
+    if description["format_version"] > 1:
+        return dict(description)
+    return {"data_memory": None, "witness": None, "own_code": {}, **description}
 
 
 def upgraded_sweep(content: Mapping[str, Any]) -> dict[str, Any]:
-    return {"tuning": [], "seeds": None, **content}
+    if content["format_version"] > 1:
+        return dict(content)
+
+    def with_runs(holder: Any) -> Any:
+        if not (isinstance(holder, dict) and isinstance(holder.get("runs"), list)):
+            return holder  # the reader names the damage
+        return holder | {"runs": [_with_settings(entry) for entry in holder["runs"]]}
+
+    tuning = [with_runs(arm) for arm in content.get("tuning", [])]
+    return with_runs({"seeds": None, **content, "tuning": tuning})
 
 
-def _unknown_origin() -> dict[str, Any]:
-    # Neither release stored its source. The second kept digests of a part of it in own_code.
-    code = {"own_code": {}, "sources": [None]}
-    return {"defaults": {}, **code, "input_files": {}, "basis": {}, "changes": []}
+def digest_of_syntax(tree: ast.Module) -> str:
+    """How the first two releases, which stored no source, knew a file in `own_code`."""
+    return checksum(ast.unparse(tree).encode())[:8]
+
+
+def _with_origin(stored: Mapping[str, Any]) -> dict[str, Any]:
+    code = {"own_code": {}, "sources": [None], "accepted_sources": []}
+    absent = {**code, "input_files": {}, "basis": {}, "changes": [], "init_from": None}
+    upgraded = _with_settings(absent | {**stored})
+    start = upgraded["init_from"]
+    if isinstance(start, dict) and "path" in start:
+        upgraded["input_files"] = upgraded["input_files"] | {start["path"]: start["sha256"][:16]}
+    return upgraded
+
+
+def _with_settings(stored: Any) -> Any:
+    """`settings` used to leave out what `defaults` has, and null or false stood for not set."""
+    if not (isinstance(stored, dict) and isinstance(stored.get("settings"), dict)):
+        return stored
+    settings, defaults = {}, dict(stored.get("defaults", {}))
+    for key, value in stored["settings"].items():
+        if value is None and key in _PLACEHOLDERS:
+            continue
+        settings[key] = value
+        is_off = value is False and key.startswith(("optimizer.", "trainer."))
+        if value is None or is_off or is_placeholder(key, value):
+            defaults[key] = value
+    return stored | {"settings": defaults | settings, "defaults": defaults}

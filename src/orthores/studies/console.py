@@ -4,7 +4,6 @@ import time
 
 from tqdm import tqdm
 
-from orthores.scores import scores_of
 from orthores.studies.plan import PlannedRun
 
 
@@ -20,7 +19,7 @@ class SweepConsole:
         self._bar = tqdm(total=len(runs), bar_format=layout, disable=None, leave=False, smoothing=0)
 
     def start(self, run: PlannedRun, where: str = "", *, verb: str = "start") -> None:
-        steps = run.result()["steps"]
+        steps = run.result().steps
         self._started[run.name] = time.monotonic()
         self.say(f"{verb} {run.name}{where}" + (f", from step {steps}" if steps else ""))
 
@@ -37,23 +36,23 @@ class SweepConsole:
     def end(self, run: PlannedRun, exit_note: str = "") -> None:
         self._ended += 1
         result = run.result()
-        if result["status"] == "done":
-            score = scores_of(result)[0]
-            value = result.get(f"val_{score.name}")
+        if result.status == "done":
+            score = result.deciding_score
+            value = result.scores.get(score.name)
             outcome = "done" if value is None else f"done, {score.label} {score.format(value)}"
-        elif result["status"] == "new" and self._is_stopping:
+        elif result.status == "new" and self._is_stopping:
             outcome = f"stopped before it began ({exit_note})"
-        elif result["status"] in ("new", "running"):
+        elif result.status in ("new", "running"):
             outcome = f"failed ({exit_note or 'left no result'})"
         else:
-            outcome = result["status"]
+            outcome = result.status
         took = tqdm.format_interval(time.monotonic() - self._started[run.name])
         self.say(f"[{self._ended}/{self._total}] {run.name}: {outcome} ({took})")
 
     def refresh(self, active: list[PlannedRun]) -> None:
         if not self._bar.disable:
             results = [run.result() for run in active]
-            parts = sum(result["steps"] / (result.get("total_steps") or 1) for result in results)
+            parts = sum(r.steps / r.total_steps for r in results if r.steps)
             self._bar.n = min(self._ended + parts, self._total)
             self._bar.refresh()
 

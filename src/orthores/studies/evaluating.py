@@ -1,12 +1,10 @@
 """The `test` and `lm-eval` commands that a study asks for once its seeds are trained."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from orthores.errors import DamagedFile
-from orthores.scores import scores_of
 from orthores.storage.evaluations import Evaluation, read_evaluation
-from orthores.storage.run_folder import RunFolder
+from orthores.storage.run_folder import RunFolder, RunResult
 from orthores.studies.plan import Plan, PlannedRun, changes
 
 
@@ -25,25 +23,26 @@ class PlannedEvaluation(PlannedRun):
         folder = self.evaluation.folder.checkpoints.resolve()
         return [*self.evaluation.words, f"--ckpt_path={folder / self.evaluation.checkpoint}.ckpt"]
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> RunResult:
         try:
             kept = read_evaluation(path) if (path := self.evaluation.path).exists() else None
         except DamagedFile:  # it is made again
             kept = None
         if not kept or kept["run_steps"] != self.evaluation.run_steps:
-            return {"status": "new", "steps": 0}
-        return {"status": "done", "steps": 0, **kept["findings"][0].as_result()}
+            return RunResult(self.folder, {"status": "new", "steps": 0})
+        found = kept["findings"][0].as_result()
+        return RunResult(self.folder, {"status": "done", "steps": 0, **found})
 
 
 def evaluations(plan: Plan) -> list[PlannedRun]:
     """Of the checkpoint that each finished run's score stands for. Trials have none."""
     planned: list[PlannedRun] = []
     for run in plan.runs if plan.study.evaluations else ():
-        if run.cell.is_trial or (result := run.result())["status"] != "done" or changes(run):
+        if run.cell.is_trial or (result := run.result()).status != "done" or changes(run):
             continue
         folder = RunFolder(run.folder)
-        is_best = scores_of(result)[0].summary != "last" and folder.best.exists()
+        is_best = result.deciding_score.summary != "last" and folder.best.exists()
         for words in plan.study.evaluations:
-            one = Evaluation(folder, "best" if is_best else "last", words, result["steps"])
-            planned.append(PlannedEvaluation(**vars(run), evaluation=one))
+            one = Evaluation(folder, "best" if is_best else "last", words, result.steps)
+            planned.append(PlannedEvaluation(**vars(replace(run, is_edited=False)), evaluation=one))
     return planned

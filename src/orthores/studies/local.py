@@ -13,7 +13,7 @@ from orthores.errors import InputError
 from orthores.storage.run_folder import RunFolder
 from orthores.studies.console import SweepConsole
 from orthores.studies.plan import PlannedRun
-from orthores.studies.tethered import describe_exit, fit_command, release, start
+from orthores.studies.tethered import describe_exit, release, start
 
 _POLL_SECONDS = 0.2
 
@@ -38,8 +38,13 @@ def default_jobs(runs: list[PlannedRun], gpus: Sequence[str]) -> int:
     return max(1, len(gpus) // max(map(_device_count, runs)))
 
 
-def run_locally(runs: list[PlannedRun], *, jobs: int | None, gpus: Sequence[str]) -> int:
-    """Run them all. Returns the signal that stopped the sweep, or 0."""
+def run_locally(
+    runs: list[PlannedRun], *, program: Sequence[str], jobs: int | None, gpus: Sequence[str]
+) -> int:
+    """Run them all, with the words `program` before each command.
+
+    Returns the signal that stopped the sweep, or 0.
+    """
     # Not capped by the runs that are left: it decides their threads, and so their rounding.
     jobs = jobs or default_jobs(runs, gpus)
     waiting, progress = list(runs), SweepConsole(runs)
@@ -57,7 +62,7 @@ def run_locally(runs: list[PlannedRun], *, jobs: int | None, gpus: Sequence[str]
                     share = _least_busy(gpus, active)[: _device_count(run)] if jobs > 1 else []
                     progress.start(run, f" on GPU {','.join(share)}" if share else "")
                     env = _environment(run, share, jobs)
-                    active.append(_Job(run, start(fit_command(run), run.log, env), share))
+                    active.append(_Job(run, start([*program, *run.command], run.log, env), share))
                 _collect(active, progress)
         finally:
             _stop(active, progress, caught)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from orthores.errors import DamagedFile
-from orthores.storage.atomic import set_aside
+from orthores.storage.files import set_aside
 from orthores.storage.sweep_file import SWEEP_FILE, read_sweep, write_sweep
 from orthores.studies.grid import Cell, keys_set_by
 from orthores.studies.plan import Plan, PlannedRun
@@ -15,13 +15,31 @@ _Entry = dict[str, Any]
 _Place = tuple[str, str]  # a grid point and an arm
 
 
-def write_manifest(plan: Plan) -> None:
-    """List the planned runs, and keep those that an earlier --only or --seeds made."""
+def other_parts(plan: Plan) -> list[_Entry]:
+    """The runs that an earlier --only or --seeds made, and that the report will count too."""
+    try:
+        earlier = read_sweep(plan.out) if (plan.out / SWEEP_FILE).exists() else {"runs": []}
+    except DamagedFile:  # a new one will list none of them
+        return []
+    places = {_place_of(cell) for cell in plan.study.cells}
+    planned = {(_place_of(run.cell), seed) for run in plan.runs for seed in plan.seeds}
+    removed = {*(earlier.get("seeds") or ())} - {*plan.study.seeds}
+    return [
+        entry
+        for entry in earlier["runs"]
+        if _place(entry) in places and entry["seed"] not in removed
+        if (_place(entry), entry["seed"]) not in planned
+    ]
+
+
+def write_manifest(plan: Plan, outdated: Collection[str] = ()) -> None:
+    """List the planned runs, and keep those of other parts unless their folders are `outdated`."""
     study, earlier, tuned_arms = plan.study, _earlier(plan), tunings(plan)
     order = {_place_of(cell): index for index, cell in enumerate(study.cells)}
     tuned = {_place_of(c): options for c in study.cells if (options := study.tuned_options(c))}
     removed = {*(earlier["seeds"] or ())} - {*study.seeds}
     kept = [e for e in earlier["runs"] if _place(e) in order and e["seed"] not in removed]
+    kept = [entry for entry in kept if entry["folder"] not in outdated]
     runs = _run_entries(plan, tuned_arms, kept, tuned)
     runs.sort(key=lambda entry: (order[_place(entry)], entry["seed"]))
     arms = {cell.arm.name: cell.arm for cell in study.cells}
@@ -31,6 +49,8 @@ def write_manifest(plan: Plan) -> None:
     others = sorted({entry["seed"] for entry in runs} - {*study.seeds, *plan.seeds})
     if others and earlier["seeds"] is None:  # a release did not say which came from --seeds
         noted += [f"The study file has no seed {seed}, but its runs still count" for seed in others]
+    entries = [*earlier["tuning"], *map(_tuning_entry, tuned_arms)]
+    by_place = {_place(entry): entry for entry in entries}
     content = {
         "title": study.title,
         "baseline": study.baseline,
@@ -40,11 +60,8 @@ def write_manifest(plan: Plan) -> None:
         "warnings": list(dict.fromkeys(noted + plan.warnings)),
         "seeds": study.seeds,
         "runs": runs,
+        "tuning": [by_place[place] for place in tuned if place in by_place],
     }
-    if tuned:
-        entries = [*earlier["tuning"], *map(_tuning_entry, tuned_arms)]
-        by_place = {_place(entry): entry for entry in entries}
-        content["tuning"] = [by_place[place] for place in tuned if place in by_place]
     write_sweep(plan.out, content)
 
 
@@ -91,7 +108,7 @@ def _entry(run: PlannedRun) -> _Entry:
         "arm": arm,
         "seed": run.seed,
         "overrides": list(run.overrides),
-        "settings": run.settings,
+        **run.settings.as_entries(),
         **({"rung": run.cell.rung} if run.cell.rung else {}),
         **({"tuned": run.cell.tuned_values} if run.cell.tuned else {}),
     }

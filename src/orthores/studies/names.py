@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from orthores.config.identity import settings_of
-from orthores.config.layers import IN_STEPS, read_arguments, replaces_length
+from orthores.config.layers import IN_STEPS, replaces_length
 from orthores.errors import InputError
 from orthores.studies.grid import ARM, Cell, Choice, keys_set_by
 
 _CLASS_OPTIONS = ("optimizer.", "schedule.", "model.policy.")
+_FREE_OPTIONS = ("optimizer.fused", "optimizer.foreach", "optimizer.capturable")  # no settings
 
 
 def refuse_false_names(shared: Choice, point: dict[str, Choice], path: Path) -> None:
@@ -62,9 +62,9 @@ def _is_undone(key: str, later: Choice) -> bool:
 def refuse_dropped_values(cell: Cell, settings: dict[str, Any]) -> None:
     """A class named later keeps only the options that it has too."""
     for choice in (choice for choice in (*cell.choices.values(), *cell.tuned) if choice.listed):
-        for key in settings_of(choice.settings):
+        for key in choice.settings:
             kept = any(f"{name}.".startswith(f"{key}.") for name in settings)
-            if key.startswith(_CLASS_OPTIONS) and not kept:
+            if key.startswith(_CLASS_OPTIONS) and not (kept or key in _FREE_OPTIONS):
                 raise InputError(
                     f"the class chosen later has no {key}, so {choice.name} would be a false "
                     "name; exclude this combination"
@@ -113,7 +113,7 @@ def check_overrides(cells: list[Cell], flags: Mapping[str, Any]) -> list[str]:
     return warnings
 
 
-def check_units(checked: list[tuple[Cell, dict[str, Any]]]) -> list[str]:
+def check_units(checked: Sequence[tuple[Cell, Mapping[str, Any]]]) -> list[str]:
     """Our schedules take a length in steps or in another unit, and only one of them holds."""
     warnings = []
     for cell, settings in checked:
@@ -132,15 +132,14 @@ def check_units(checked: list[tuple[Cell, dict[str, Any]]]) -> list[str]:
 
 
 def check_distinct(
-    path: Path, checked: list[tuple[Cell, dict[str, Any]]], overrides: Sequence[str]
+    path: Path, checked: Sequence[tuple[Cell, Mapping[str, Any], object]]
 ) -> list[str]:
     first: dict[str, Cell] = {}
     twins: dict[tuple[tuple[str, ...], str], Cell] = {}
     repeats = []
-    for cell, settings in checked:
+    for cell, settings, data_root in checked:
         # The root is no setting, but all that tells two sets apart until their pixels are read.
-        given = {entry.key: entry.value for entry in read_arguments([*cell.args, *overrides])}
-        identity = repr((sorted(settings.items()), given.get("data.root")))
+        identity = repr((sorted(settings.items()), data_root))
         twin = twins.setdefault((cell.group, identity), cell)
         if twin is not cell:
             raise InputError(

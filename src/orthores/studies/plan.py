@@ -1,41 +1,56 @@
 """A study's runs, each checked and set against what the sweep's folder already holds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Protocol
 
 from tqdm import tqdm
 
-from orthores.config.identity import BATCH_SHARING, FOUND_AT_START, Identity, differences
-from orthores.config.layers import read_arguments
+from orthores.config.identity import BATCH_SHARING, DATA_CONTENT, Settings, described_diff
+from orthores.config.layers import in_force, read_arguments
 from orthores.errors import DamagedFile, InputError
-from orthores.storage.edits import current_source, edited_since
-from orthores.storage.run_folder import FINISHED, RunFolder
-from orthores.storage.source import Source, listed
+from orthores.storage.run_folder import RunFolder, RunResult
 from orthores.studies import names
 from orthores.studies.grid import Cell
 from orthores.studies.study import MAX_RUNS, Study, matching, refuse_sweep_option
 
 
-class CheckFit(Protocol):
-    def __call__(self, args: list[str], *, load_data: bool = True) -> Identity:
-        """The run that `fit ARGS` would start. Raises InputError."""
+@dataclass(frozen=True)
+class CheckedRun:
+    """What a sweep must know of the run that `fit` would start."""
+
+    settings: Settings
+    data_root: object = None
+    new_if_edited: bool | None = None
+    unknown: tuple[str, ...] = ()  # settings that only the run's own process will find out
 
 
 @dataclass(frozen=True)
 class PlannedRun:
+    """
+    Attributes:
+        version: The ending of its folder's name, unless it is the first version of its run.
+        is_edited: Its folder has had other code or inputs, and `fit` must record that.
+    """
+
     cell: Cell
     seed: int
     out: Path
     overrides: tuple[str, ...]
-    settings: dict[str, Any]
-    unknown: tuple[str, ...] = ()  # settings that the plan could not know, and leaves out
+    checked: CheckedRun
+    version: str = ""
+    is_edited: bool = False
+
+    @property
+    def settings(self) -> Settings:
+        known = self.checked.settings.without(self.checked.unknown)
+        return known.updated({"seed_everything": self.seed})
 
     @property
     def name(self) -> str:
-        return f"{self.cell.folder}/seed_{self.seed}"
+        return f"{self.cell.folder}/seed_{self.seed}{self.version}"
 
     @property
     def folder(self) -> Path:
@@ -49,8 +64,8 @@ class PlannedRun:
     @property
     def args(self) -> list[str]:
         place = ["--run_dir", str(self.folder.resolve())]
-        if version_flags(self.cell, self.overrides):  # the sweep has chosen the version's folder
-            place += ["--new_if_edited", "false"]
+        if self.checked.new_if_edited:  # the sweep has chosen the version's folder
+            place += ["--new_if_edited", "null"]
         return [*_fit_arguments(self.cell, self.overrides, self.seed), *place]
 
     @property
@@ -58,14 +73,15 @@ class PlannedRun:
         # A progress bar would fill the log with redraws.
         return ["fit", *self.args, "--trainer.enable_progress_bar", "false"]
 
-    def result(self) -> dict[str, Any]:
-        """The run's result.json so far; its status is `new` if there is none."""
-        if not (self.folder / "result.json").exists():
-            return {"status": "new", "steps": 0}
+    def result(self) -> RunResult:
+        """Its status is `new` if there is no result.json yet, and may also be `damaged`."""
+        folder = RunFolder(self.folder)
+        if not folder.result.exists():
+            return RunResult(self.folder, {"status": "new", "steps": 0})
         try:
-            return RunFolder(self.folder).read_result()
+            return folder.read_result()
         except DamagedFile as error:  # fit writes it again from the checkpoint
-            return {"status": "damaged", "steps": 0, "error": str(error)}
+            return RunResult(self.folder, {"status": "damaged", "steps": 0, "error": str(error)})
 
 
 @dataclass(frozen=True)
@@ -86,23 +102,23 @@ class Plan:
     warnings: list[str]
     seeds: Sequence[int]
     higher: Sequence[HigherRung]
+    versions: Callable[[list[PlannedRun]], list[PlannedRun]] = list  # gives each run its folder
 
 
 def plan_sweep(
     study: Study,
     out: Path,
-    check_fit: CheckFit,
+    check_fit: Callable[[list[str]], CheckedRun],
     *,
     size_of: Callable[[list[str]], int],
     overrides: Sequence[str] = (),
     only: Sequence[str] = (),
     seeds: Sequence[int] | None = None,
-    load_data: bool = True,
 ) -> Plan:
     """Check every run, and write nothing. Runs come seed by seed, so any part is balanced.
 
     For an arm that is tuned, these are the trials, and `tuning.with_best_runs` adds the rest.
-    `size_of` counts the parameters of the run that some arguments of `fit` would start.
+    `check_fit` and `size_of` take arguments of `fit`, and give the run and its parameter count.
     """
     for flag in overrides[::2]:
         refuse_sweep_option(flag[2:], flag)
@@ -125,21 +141,17 @@ def plan_sweep(
     warnings = names.check_overrides(cells, flags)
     warnings += names.check_arms(cells, study.shared)
 
-    checked: dict[str, tuple[Cell, dict[str, Any]]] = {}
+    checked: dict[str, tuple[Cell, CheckedRun]] = {}
 
     def planned(cell: Cell, seed: int = seeds[0]) -> PlannedRun:
         if cell.folder not in checked:
             try:
-                identity = check_fit(_fit_arguments(cell, overrides, seeds[0]), load_data=load_data)
-                names.refuse_dropped_values(cell, identity.defaults | identity.settings)
+                run = check_fit(_fit_arguments(cell, overrides, seeds[0]))
+                names.refuse_dropped_values(cell, run.settings)
             except InputError as error:
                 raise InputError(f"{study.path}: {cell.label}: {error}") from error
-            checked[cell.folder] = cell, identity.settings
-        unknown = () if load_data else _unknown_settings([*cell.args, *overrides])
-        known = {k: v for k, v in checked[cell.folder][1].items() if k not in unknown}
-        return PlannedRun(
-            cell, seed, out, tuple(overrides), known | {"seed_everything": seed}, unknown
-        )
+            checked[cell.folder] = cell, run
+        return PlannedRun(cell, seed, out, tuple(overrides), checked[cell.folder][1])
 
     @cache
     def size(name: str) -> int:
@@ -151,8 +163,9 @@ def plan_sweep(
         for cell in tqdm(first, desc="checking", unit="arm", disable=None, leave=False)
         for seed in ([study.tune_seed] if cell.is_trial else seeds)
     ]
-    warnings += names.check_units(list(checked.values()))
-    warnings += names.check_distinct(study.path, list(checked.values()), overrides)
+    warnings += names.check_units([(cell, run.settings) for cell, run in checked.values()])
+    described = [(cell, run.settings, run.data_root) for cell, run in checked.values()]
+    warnings += names.check_distinct(study.path, described)
     higher = [
         HigherRung(planned(cell), size(cell.name), {c.name: size(c.name) for c in lower}, planned)
         for cell in cells
@@ -162,53 +175,26 @@ def plan_sweep(
     return Plan(study, out, runs, warnings, seeds, higher)
 
 
-def version_flags(cell: Cell, overrides: Sequence[str]) -> list[str]:
-    given = read_arguments([*cell.args, *overrides])
-    return [entry.flag for entry in given if entry.key == "new_if_edited"]
+def work_in(folder: RunFolder) -> RunResult | None:
+    """None if nothing was saved, as after running out of memory, so that `fit` starts afresh."""
+    with suppress(InputError):
+        result = folder.read_result()
+        if "settings" in result.entries and (result.has_ended or folder.last.exists()):
+            return result
+    return None
 
 
-def edited_code(runs: list[PlannedRun]) -> list[str]:
-    """A warning for the command alone. The report says for itself which runs had which code."""
-    begun = [
-        (result, RunFolder(run.folder)) for run in runs if "settings" in (result := run.result())
-    ]
-    now = current_source()[0] if begun else Source.of({})
-    # Most runs share their source, which is then read and compared once.
-    distinct = {repr([r["sources"], r["own_code"], r["input_files"]]): (r, f) for r, f in begun}
-    if edited := {path for one in distinct.values() for path in edited_since(*one, now)}:
-        return [f"{listed(edited)} has been edited since runs of this sweep began"]
-    return []
-
-
-def _unknown_settings(args: list[str]) -> tuple[str, ...]:
-    given = {entry.key: entry.value for entry in read_arguments(args)}
-    return tuple(key for key in FOUND_AT_START if given.get(key) in (None, "auto"))
-
-
-def changes(run: PlannedRun) -> list[str]:
+def changes(run: PlannedRun, ignoring: Collection[str] = ()) -> list[str]:
     """How the planned run departs from the one on disk."""
-    result = run.result()
-    if result["status"] not in FINISHED and not RunFolder(run.folder).last.exists():
-        return []  # nothing was saved, as after running out of memory, so fit starts afresh
-    stored = result.get("settings")
-    free = (*run.unknown, *BATCH_SHARING)  # fit goes on with another share, and records that
-    old, new = (
-        {key: value for key, value in settings.items() if key not in free}
-        for settings in (stored or {}, run.settings)
-    )
-    return [line.strip() for line in differences(old, new)] if stored else []
-
-
-def refuse_changed_runs(plan: Plan) -> None:
-    changed = [(r, diff) for r in plan.runs if (diff := changes(r))]
-    if changed:
-        run, diff = changed[0]
-        raise InputError(
-            f"{plan.out}: {len(changed)} of its runs began with other settings. In {run.name}:\n  "
-            + "\n  ".join(diff)
-            + "\nRepeat the earlier command, choose another --out, or move those runs away."
-        )
+    if not (result := work_in(RunFolder(run.folder))):
+        return []
+    # fit goes on with another share of the batch, and records that.
+    free = *ignoring, *run.checked.unknown, *BATCH_SHARING, *(DATA_CONTENT if run.is_edited else ())
+    return described_diff(result.origin.settings, run.settings, free)
 
 
 def _fit_arguments(cell: Cell, overrides: Sequence[str], seed: int) -> list[str]:
-    return [*cell.args, *overrides, "--seed_everything", str(seed)]
+    # The study's own options are flags, and a file of the command line must still override them.
+    flags = [assignment.flag for assignment in in_force(read_arguments(overrides))]
+    is_plain = "--config" not in overrides
+    return [*cell.args, *(overrides if is_plain else flags), "--seed_everything", str(seed)]

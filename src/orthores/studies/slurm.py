@@ -7,16 +7,16 @@ import shutil
 import signal
 import subprocess
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from orthores.config.reading import parse_yaml
 from orthores.errors import InputError
-from orthores.storage.atomic import write_text
-from orthores.storage.checksums import checksum
+from orthores.storage.files import checksum, write_text
 from orthores.studies.console import SweepConsole
 from orthores.studies.plan import PlannedRun
-from orthores.studies.tethered import describe_exit, fit_command, release, start
+from orthores.studies.tethered import describe_exit, release, start
 
 _DEFAULTS = {"name": "orthores", "timeout_min": 240, "stderr_to_stdout": True}
 _UNPREFIXED = (*_DEFAULTS, "mem_gb", "cpus_per_task", "gpus_per_node")
@@ -149,10 +149,12 @@ def create_executor(out: Path, resources: dict[str, Any], *, cluster: str = "slu
     return executor
 
 
-def run_on_cluster(runs: list[PlannedRun], executor: Any, *, jobs: int | None) -> int:
+def run_on_cluster(
+    runs: list[PlannedRun], executor: Any, *, program: Sequence[str], jobs: int | None
+) -> int:
     """Submit the runs that are not queued yet, and wait. Returns SIGINT after Ctrl-C, or 0."""
     active = queued_jobs(runs) if executor.cluster == "slurm" else {}
-    handles = _submit([run for run in runs if run.name not in active], executor, jobs)
+    handles = _submit([run for run in runs if run.name not in active], executor, program, jobs)
     active |= {name: job.job_id for name, job in handles.items()}
     progress = SweepConsole(runs)
     for run in runs:
@@ -179,7 +181,9 @@ def run_on_cluster(runs: list[PlannedRun], executor: Any, *, jobs: int | None) -
     return 0
 
 
-def _submit(runs: list[PlannedRun], executor: Any, jobs: int | None) -> dict[str, Any]:
+def _submit(
+    runs: list[PlannedRun], executor: Any, program: Sequence[str], jobs: int | None
+) -> dict[str, Any]:
     from submitit.core.utils import FailedJobError
 
     if not runs:
@@ -187,7 +191,9 @@ def _submit(runs: list[PlannedRun], executor: Any, jobs: int | None) -> dict[str
     if jobs:
         executor.update_parameters(slurm_array_parallelism=jobs)
     try:
-        handles = executor.submit_array([FitJob(fit_command(r), r.log.resolve()) for r in runs])
+        handles = executor.submit_array(
+            [FitJob([*program, *r.command], r.log.resolve()) for r in runs]
+        )
     except FailedJobError as error:
         raise InputError(f"SLURM refused the jobs: {error}") from error
     for run, job in zip(runs, handles, strict=True):

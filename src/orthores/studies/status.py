@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from orthores.errors import DamagedFile, InputError
-from orthores.scores import scores_of
-from orthores.storage.run_folder import FINISHED, RunFolder, search
+from orthores.storage.run_folder import FINISHED, RunFolder, RunResult, search
 from orthores.storage.sweep_file import listed_runs, read_sweep
 from orthores.studies.slurm import job_file, jobs_in_queue
 
@@ -61,10 +60,10 @@ def _status(folder: RunFolder, queued: bool | None) -> RunStatus:
             state = "starting" if live else "queued" if queued else "waiting"
             return RunStatus(folder.path, "unknown" if queued is None and not live else state)
         result = folder.read_result()
-        state = _state(folder, result["status"], live or folder.is_live(), queued)
-        step = max(result["steps"], _logged_step(folder) if state == "running" else 0)
-        total, score = result["total_steps"], scores_of(result)[0]
-        value = result.get(f"val_{score.name}")
+        state = _state(folder, result.status, live or folder.is_live(), queued)
+        step = max(result.steps, _logged_step(folder) if state == "running" else 0)
+        total, score = result.total_steps, result.deciding_score
+        value = result.scores.get(score.name)
         latest = "" if value is None else f"{score.format(value)} {score.label}"
         pace = None if state in FINISHED else _seconds_per_step(folder, result, step)
         left = None if pace is None else pace * max(0, total - step)
@@ -116,10 +115,10 @@ def _logged_step(folder: RunFolder) -> int:
         return 0
 
 
-def _seconds_per_step(folder: RunFolder, result: dict[str, Any], step: int) -> float | None:
+def _seconds_per_step(folder: RunFolder, result: RunResult, step: int) -> float | None:
     """Validation and saving included."""
-    if result["steps"]:
-        return result["seconds"] / result["steps"]
+    if result.steps:
+        return result.seconds / result.steps
     if not step or not (launch := _last_launch(folder)):
         return None
     started = datetime.fromisoformat(launch["time"]).timestamp()

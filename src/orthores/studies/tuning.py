@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Any
 
-from orthores.scores import scores_of
-from orthores.storage.run_folder import FINISHED
+from orthores.config.identity import diff
+from orthores.storage.run_folder import RunResult
 from orthores.studies.extrapolation import extrapolated, is_scalable, refined
 from orthores.studies.grid import Cell
 from orthores.studies.plan import HigherRung, Plan, PlannedRun, changes
@@ -27,15 +26,12 @@ class Tuning:
     def run(self, seed: int) -> PlannedRun:
         """A run of the comparison. Until there is a best, it stands for one and has no values."""
         trial = self.best or self.trials[0]
-        cell, settings = replace(trial.cell, is_trial=False), trial.settings
+        cell, checked = replace(trial.cell, is_trial=False), trial.checked
         if self.best is None:
-            settings = {
-                key: value
-                for key, value in settings.items()
-                if all(other.settings.get(key) == value for other in self.trials)
-            }
+            varied = {key for other in self.trials for key in diff(trial.settings, other.settings)}
             cell = replace(cell, tuned=())
-        return replace(trial, cell=cell, seed=seed, settings=settings | {"seed_everything": seed})
+            checked = replace(checked, unknown=(*checked.unknown, *varied))
+        return PlannedRun(cell, seed, trial.out, trial.overrides, checked)
 
     def warnings(self) -> list[str]:
         if not self.is_finished:
@@ -43,7 +39,7 @@ class Tuning:
         if self.best is None:
             return [f"No tuning run of {self.cell.name} gave a score, so its seeds were not run."]
         found = []
-        bases = [trial.result()["basis"] for trial in self.trials]
+        bases = [trial.result().entries["basis"] for trial in self.trials]
         if any(len({b[k] for b in bases if k in b}) > 1 for k in ("validation", "tokenizer")):
             found.append(
                 f"The tuning runs of {self.cell.name} differ in their validation data or "
@@ -72,8 +68,7 @@ class Extrapolation(Tuning):
         return (self.best or self.rung.run).cell
 
     def run(self, seed: int) -> PlannedRun:
-        run = self.best or self.rung.run
-        return replace(run, seed=seed, settings=run.settings | {"seed_everything": seed})
+        return replace(self.best or self.rung.run, seed=seed)
 
     def warnings(self) -> list[str]:
         if self.best:
@@ -111,18 +106,20 @@ def _refined_best(tuning: Tuning, key: str) -> float:
     return refined({t.cell.tuned_values[key]: _score(t.result()) for t in along}, best[key])
 
 
-def _score(result: dict[str, Any]) -> float | None:
+def _score(result: RunResult) -> float | None:
     # A diverged trial may have scored well before it diverged.
-    return result.get(scores_of(result)[0].summary_key) if result["status"] == "done" else None
+    return (
+        result.entries.get(result.deciding_score.summary_key) if result.status == "done" else None
+    )
 
 
 def _judged(trials: list[PlannedRun]) -> Tuning:
     results = [trial.result() for trial in trials]
-    if any(result["status"] not in FINISHED for result in results) or any(map(changes, trials)):
+    if not all(result.has_ended for result in results) or any(map(changes, trials)):
         return Tuning(trials, None, is_finished=False)
     best, best_value = None, 0.0
     for trial, result in zip(trials, results, strict=True):
-        score, value = scores_of(result)[0], _score(result)
+        score, value = result.deciding_score, _score(result)
         if value is not None and (best is None or score.beats(value, best_value)):
             best, best_value = trial, value
     return Tuning(trials, best, is_finished=True)
@@ -130,10 +127,12 @@ def _judged(trials: list[PlannedRun]) -> Tuning:
 
 def with_best_runs(plan: Plan) -> Plan:
     """The trials, then the study's seeds for each arm that has no best left to find."""
+    first = [r for r in plan.runs if r.cell.is_trial or not plan.study.tuned_options(r.cell)]
+    plan = replace(plan, runs=plan.versions(first))
     if not (arms := tunings(plan)):
         return plan
     trials = [run for run in plan.runs if run.cell.is_trial]
-    runs = [run for run in plan.runs if not plan.study.tuned_options(run.cell)]
-    runs += [arm.run(seed) for seed in plan.seeds for arm in arms if arm.best]
+    runs = [run for run in plan.runs if not run.cell.is_trial]
+    runs += plan.versions([arm.run(seed) for seed in plan.seeds for arm in arms if arm.best])
     runs.sort(key=lambda run: plan.seeds.index(run.seed))
     return replace(plan, runs=trials + runs)

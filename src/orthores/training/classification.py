@@ -16,7 +16,6 @@ from orthores.residual.policy import Policy
 from orthores.residual.rules.basic import Orthogonal
 from orthores.residual.spec import from_spec, reloadable_spec
 from orthores.scores import Score
-from orthores.training.released import ReleasedClassifier, ReleasedScores
 from orthores.training.task import Task
 
 _TASK_OPTIONS = inspect.signature(Task).parameters.keys()
@@ -41,7 +40,7 @@ def judge(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
     return {name: value[labels != FILLER] for name, value in values.items()}
 
 
-class ImageClassifier(ReleasedClassifier, Task):
+class ImageClassifier(Task):
     """Batches are inputs and their labels. The inputs need not be images.
 
     Args:
@@ -51,12 +50,10 @@ class ImageClassifier(ReleasedClassifier, Task):
         label_smoothing: Applies to the training loss only.
     """
 
-    scores: tuple[Score, ...] = ReleasedScores(
-        [
-            Score("acc1", "max", label="top-1 (%)", decimals=2, summary="best5"),
-            Score("acc5", "max", label="top-5 (%)", decimals=2, summary="best5"),
-            Score("loss", "min"),
-        ]
+    scores: tuple[Score, ...] = (
+        Score("acc1", "max", label="top-1 (%)", decimals=2, summary="best5"),
+        Score("acc5", "max", label="top-5 (%)", decimals=2, summary="best5"),
+        Score("loss", "min"),
     )
     family: ClassVar[str | None] = None  # the first word of each arch that the class takes
 

@@ -1,12 +1,12 @@
 """Keeping step-dependent policies in time with a Trainer."""
 
-import math
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from orthores.residual.installing import refuse_idle_switch
 from orthores.residual.site import advance, find_sites
-from orthores.residual.switches import refuse_idle_switch
+from orthores.training.optimization import known_length
 
 
 class PolicyClock(Callback):
@@ -41,12 +41,3 @@ class PolicyClock(Callback):
     ) -> None:
         if progress := checkpoint.get("orthores_progress"):
             advance(pl_module, **progress)
-
-
-def known_length(trainer: Trainer) -> dict[str, int | None]:
-    """`Progress`'s two lengths, once training has started."""
-    total = trainer.estimated_stepping_batches
-    per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
-    # Lightning gives infinity or -1 for a loader without a length and a run without an end.
-    steps = {"total_steps": total, "steps_per_epoch": per_epoch}
-    return {name: math.ceil(n) if 0 < n < math.inf else None for name, n in steps.items()}

@@ -1,10 +1,8 @@
-"""When the network is compiled, and the check that comes first.
+"""Compiling a network, and the check that comes first.
 
 A wrong gradient still trains, only worse. So copies of the task take the first batch, eagerly and
 compiled, and their gradients must agree about as well as rounding lets two eager steps agree.
 """
-
-from __future__ import annotations
 
 import copy
 import math
@@ -15,7 +13,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import wraps
 from types import MethodType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any
 
 import torch
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
@@ -24,41 +22,19 @@ from torch import Tensor, nn
 
 from orthores.compat import allow_recompiling, as_under_ddp
 from orthores.errors import InputError
-from orthores.residual.inventory import policy_parameters
 from orthores.residual.policy import timed_parts
-from orthores.residual.site import advance, find_sites
+from orthores.residual.site import advance, find_sites, policy_parameters
 from orthores.seeds import fixed_randomness, seed_global_generators
-from orthores.training.blocks import find_blocks
+from orthores.training.groups import find_blocks
 from orthores.training.sharded import BrokenShards, borrowed, is_sharded, local
 
-if TYPE_CHECKING:
-    from orthores.training.task import Task
-
-Compile = bool | Literal["auto"]
 Gradients = dict[str, Tensor]
 
-# Compiling takes tens of seconds or more, which a short run does not win back.
-_MIN_STEPS = 2000
 _FAR_FUTURE = 10**9  # beyond every switch
 _FEW_ENTRIES = 64
 # For 32 and for 16 bits: about the rounding of a number, and an error that is always allowed.
 _ROUNDING, _TOLERANCE = {32: 1e-6, 16: 2e-3}, {32: 0.01, 16: 0.05}
 _TIMES_THE_NOISE = 4
-
-
-def wants_compiling(task: Task, steps: int | None) -> bool:
-    if task.wants_compile != "auto":
-        return task.wants_compile
-    # On a CPU, the gain for convolutions is within the noise.
-    gains_on_cpu = any(site.info.kind != "conv" for site in find_sites(task.net))
-    gains = task.device.type == "cuda" or (task.device.type == "cpu" and gains_on_cpu)
-    return gains and (steps or 0) >= _MIN_STEPS
-
-
-def compile_task(task: Task, **options: Any) -> None:
-    """In place, which keeps the state dict's keys."""
-    compile_network(task.net, **options)
-    _compile_method(task, "loss", options)
 
 
 def compile_network(net: nn.Module, **options: Any) -> None:
@@ -69,22 +45,22 @@ def compile_network(net: nn.Module, **options: Any) -> None:
         blocks = []
     allow_recompiling(2 * len(blocks))  # each block may differ, and a probe of a step too
     for block in blocks:
-        _compile_method(block, "forward", options)
-    _compile_method(net, "forward", options)
+        block.forward = compiled_method(block.forward, **options)
+    net.forward = compiled_method(net.forward, **options)
 
 
-def _compile_method(module: nn.Module, name: str, options: dict[str, Any]) -> None:
-    compiled = torch.compile(getattr(module, name).__func__, dynamic=False, **options)
+def compiled_method(method: Any, **options: Any) -> Any:
+    compiled = torch.compile(method.__func__, dynamic=False, **options)
 
     @torch.compiler.disable(recursive=False)  # or a compiled caller takes it into its own graph
-    @wraps(getattr(module, name).__func__)
+    @wraps(method.__func__)
     def apart(*args: Any, **kwargs: Any) -> Any:
         return compiled(*args, **kwargs)
 
-    vars(module)[name] = MethodType(apart, module)  # as a method, it follows a deep copy
+    return MethodType(apart, method.__self__)  # as a method, it follows a deep copy
 
 
-def compile_if_sound(task: Task, batch: Any, batch_idx: int) -> bool:
+def compile_if_sound(task: Any, batch: Any, batch_idx: int) -> bool:
     """Every rank must call this."""
     try:
         fault = compiled_fault(task, batch, batch_idx)
@@ -94,14 +70,14 @@ def compile_if_sound(task: Task, batch: Any, batch_idx: int) -> bool:
     except Exception as error:  # each backend and platform fails in its own way
         obstacle = "which fails here: " + str(error).strip().partition("\n")[0]
     if task.trainer.strategy.reduce_boolean_decision(obstacle is None, all=True):
-        compile_task(task)
+        task.compile_training()
         return True
     if obstacle:
         warnings.warn(f"training without torch.compile, {obstacle}", stacklevel=1)
     return False
 
 
-def compiled_fault(task: Task, batch: Any, batch_idx: int, backend: str = "inductor") -> str | None:
+def compiled_fault(task: Any, batch: Any, batch_idx: int, backend: str = "inductor") -> str | None:
     """The first gradient that compiling changes. The task and the generators stay as they are."""
     bits = 16 if "16" in task.trainer.precision else 32
     is_timed = any(timed_parts(site.update) for site in find_sites(task.net))
@@ -122,7 +98,7 @@ def compiled_fault(task: Task, batch: Any, batch_idx: int, backend: str = "induc
 class _Trial:
     """A training step, taken each time by a new copy of the task."""
 
-    def __init__(self, task: Task, batch: Any, batch_idx: int, late: bool) -> None:
+    def __init__(self, task: Any, batch: Any, batch_idx: int, late: bool) -> None:
         self.task, self.batch, self.batch_idx, self.late = task, batch, batch_idx, late
         self.draws = False  # whether the step takes random numbers from torch
 
@@ -131,7 +107,7 @@ class _Trial:
             memo = trial.enter_context(borrowed(self.task.net)) if is_sharded(self.task.net) else {}
             twin = self._twin(jitter, memo)
             if compiling:
-                compile_task(twin, **compiling)
+                twin.compile_training(**compiling)
             self._step(twin)
             return _pooled(twin)
 
@@ -173,7 +149,7 @@ def _generator_states(device: torch.device) -> list[Tensor]:
     return [torch.get_rng_state(), *own]
 
 
-def _pooled(task: Task) -> Gradients:
+def _pooled(task: Any) -> Gradients:
     """Small ones are joined with their likes in other blocks, since a few entries are noisy."""
     parts = defaultdict(list)
     for name, parameter in task.named_parameters():

@@ -1,22 +1,21 @@
-"""Parameter groups: which of a network's parameters train under which settings."""
+"""Parameter groups, and the residual blocks by which they and layer decay select."""
 
 import difflib
 import re
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from orthores.config.components import import_object
-from orthores.data.options import is_number
+from orthores.config.components import from_plain, import_object
+from orthores.data.plan import is_number
 from orthores.errors import InputError
-from orthores.residual.inventory import policy_parameters, undecayed_parameters
-from orthores.training.blocks import block_parameters, layers_of
+from orthores.residual.site import find_sites, policy_parameters, undecayed_parameters
 
 DEFAULT = "default"  # the group of the parameters that no other group takes
 RULES = "rules"  # the part of a group that holds residual rules' parameters, without decay
@@ -50,7 +49,7 @@ class ParameterGroup:
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        # Each message starts with its key, so that `groups_from_config` can put the path before it.
+        # Each message starts with its key, so that a config can put the group's name before it.
         if self.match is not None and not _is_text_or_texts(self.match):
             raise InputError(f"match must be a pattern or a list of patterns, not {self.match!r}")
         for key in "ndim", "max_ndim":
@@ -97,28 +96,16 @@ def optimizer_class(path: str) -> type[Optimizer]:
     return found
 
 
-def groups_from_config(config: Mapping[str, Any] | None) -> dict[str, ParameterGroup]:
+def groups_from_config(config: Any) -> dict[str, ParameterGroup]:
     """The groups of a config's `groups` section, in order. Null unsets a key or a whole group."""
-    if config is None:
-        return {}
-    if not isinstance(config, Mapping):
-        raise InputError(f"groups must be a mapping from names to groups, not {config!r}")
-    return {name: _group_from(name, given) for name, given in config.items() if given is not None}
-
-
-def _group_from(name: str, given: Any) -> ParameterGroup:
-    _check_name(name)
-    if not isinstance(given, Mapping):
-        raise InputError(f"groups.{name} must be a mapping, not {given!r}")
-    keys = [option.name for option in fields(ParameterGroup)]
-    if unknown := [key for key in given if key not in keys]:
-        raise InputError(
-            f"groups.{name}.{unknown[0]}: a group has no such key (it has: {', '.join(keys)})"
-        )
-    try:
-        return ParameterGroup(**{key: value for key, value in given.items() if value is not None})
-    except InputError as error:
-        raise InputError(f"groups.{name}.{error}") from error
+    groups = {}
+    for name, given in from_plain(config or {}, dict[str, Any], "groups").items():
+        if isinstance(given, dict):
+            given = {key: value for key, value in given.items() if value is not None}
+        if given is not None:
+            _check_name(name)
+            groups[name] = from_plain(given, ParameterGroup, f"groups.{name}")
+    return groups
 
 
 def _check_name(name: str) -> None:
@@ -260,3 +247,58 @@ def _fitting(
 def _conditions(group: ParameterGroup) -> str:
     values = {key: getattr(group, key) for key in ("ndim", "max_ndim", "in_blocks")}
     return " and ".join(f"{key}={value}" for key, value in values.items() if value is not None)
+
+
+def find_blocks(net: nn.Module) -> dict[str, nn.Module]:
+    """Tower by tower and by rising index, the smallest module with a block's sites and weights."""
+    sites = defaultdict(set)
+    for site in find_sites(net):
+        sites[site.info.tower, site.info.block].add(site)
+    towers = list(dict.fromkeys(tower for tower, _ in sites))
+    rules = set(policy_parameters(net).values())
+    # Backwards, a module comes before those that contain it.
+    contents = {module: set(module.modules()) for module in reversed(list(net.modules()))}
+    blocks = {}
+    for tower, index in sorted(sites, key=lambda place: (towers.index(place[0]), place[1])):
+        own = sites[tower, index]
+        holders = (module for module, inside in contents.items() if own <= inside)
+        block = next((module for module in holders if set(module.parameters()) - rules), net)
+        if block is net or set(find_sites(block)) != own:
+            raise InputError(
+                f"cannot tell which parameters belong to block {index} of {type(net).__name__}; "
+                "give each block a module of its own that holds its layers and its sites, or "
+                "select parameters by name, with a group's match"
+            )
+        blocks[f"{tower}.block{index}".removeprefix(".")] = block
+    return blocks
+
+
+def block_parameters(net: nn.Module) -> set[nn.Parameter]:
+    """The parameters of the blocks' layers, without those of their residual rules."""
+    inside = {parameter for block in find_blocks(net).values() for parameter in block.parameters()}
+    return inside - set(policy_parameters(net).values())
+
+
+def layers_of(net: nn.Module) -> tuple[list[str], dict[nn.Parameter, int]]:
+    """The layers' names from the head down to the embedding, and each parameter's place in them.
+
+    A parameter outside the blocks is placed by the order in which the network defines it: before
+    all blocks it is embedding, between two it goes with the next, and after all it is head.
+    """
+    try:
+        blocks = dict(reversed(find_blocks(net).items()))
+    except InputError as error:
+        raise InputError(f"layer_decay: {error}") from error
+    names = ["head", *blocks, "embedding"]
+    depths = {
+        parameter: depth
+        for depth, block in enumerate(blocks.values(), start=1)
+        for parameter in block.parameters()
+    }
+    parameters = list(net.parameters())
+    first = next(position for position, parameter in enumerate(parameters) if parameter in depths)
+    depths |= dict.fromkeys(parameters[:first], len(names) - 1)
+    depth = 0
+    for parameter in reversed(parameters[first:]):
+        depth = depths.setdefault(parameter, depth)
+    return names, depths

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from orthores.errors import InputError
-from orthores.training.blocks import layers_of
+from orthores.training.groups import layers_of
 from orthores.training.optimization import group_rates
 from orthores.training.sharded import total_norm
 
@@ -150,9 +150,6 @@ class TrainingMonitor(Callback):
     def seconds_per_step(self) -> float | None:
         """The median over the same intervals."""
         return statistics.median(self._step_seconds) if self._step_seconds else None
-
-    # Their names in the first release.
-    images_per_second, epoch_loss = speed, property(lambda self: self.recent_loss)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._blocks = _parameters_by_block(pl_module)

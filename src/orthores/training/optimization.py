@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning.fabric.utilities.data import sized_len
@@ -19,10 +19,10 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from orthores.compat import allow_clipping
 from orthores.errors import InputError
+from orthores.residual.installing import idle_switch, refuse_idle_switch
 from orthores.residual.policy import Policy, walk
 from orthores.residual.rules.fade import Fade
 from orthores.residual.rules.scheduled import Switch
-from orthores.residual.switches import idle_switch, refuse_idle_switch
 from orthores.training.combined import CombinedOptimizer, parts_of
 from orthores.training.groups import (
     DEFAULT,
@@ -34,27 +34,7 @@ from orthores.training.groups import (
 )
 from orthores.training.schedules import RunLength, Schedule
 
-if TYPE_CHECKING:
-    from orthores.training.task import Task
-
 OptimizerFactory = Callable[[Any], Optimizer]
-
-
-def optimizer_of(task: "Task", *, check: bool = False) -> Optimizer:
-    """For the network, and for whatever else of the task requires a gradient."""
-    if task.make_optimizer is None:
-        raise InputError("to train, pass optimizer=partial(torch.optim.AdamW, lr=...)")
-    in_net = set(task.net.parameters())
-    return build_optimizer(
-        task.net,
-        task.make_optimizer,
-        groups=task.parameter_groups,
-        layer_decay=task.layer_decay,
-        decay_policy=task.decay_policy_parameters,
-        extra={n: p for n, p in task.named_parameters() if p.requires_grad and p not in in_net},
-        policy_lr_scale=task._driver.policy_lr_scale,
-        check=check,
-    )
 
 
 def build_optimizer(
@@ -288,3 +268,12 @@ def length_of(trainer: Trainer) -> RunLength:
         return RunLength(trainer.max_steps, trainer.max_steps)
     per_epoch = math.ceil(int(batches) / trainer.accumulate_grad_batches)
     return RunLength.within(per_epoch, trainer.max_epochs, trainer.max_steps)
+
+
+def known_length(trainer: Trainer) -> dict[str, int | None]:
+    """`Progress`'s two lengths, once training has started."""
+    total = trainer.estimated_stepping_batches
+    per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+    # Lightning gives infinity or -1 for a loader without a length and a run without an end.
+    steps = {"total_steps": total, "steps_per_epoch": per_epoch}
+    return {name: math.ceil(n) if 0 < n < math.inf else None for name, n in steps.items()}

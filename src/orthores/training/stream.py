@@ -1,20 +1,30 @@
 """The callback behind Figure 3."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
 
+from orthores.data.base import DataModule
+from orthores.data.factory import as_ours
 from orthores.errors import InputError
 from orthores.residual.probe import StreamRecorder
-from orthores.residual.site import ResidualSite, find_sites
+from orthores.residual.site import ResidualSite, find_sites, has_sites
 from orthores.residual.statistics import SHIPPED, Statistic, by_name
 from orthores.training.monitor import known_to_monitors, log_to_all
-from orthores.training.stream_inputs import inputs_for, network_of, takes_part
-from orthores.training.tensorboard_pages import add_stream_page, averages_weights, note_averaging
-from orthores.training.transition_marks import Norms, TransitionMarks
+from orthores.training.sharded import is_sharded
+from orthores.training.task import Task, fixed_inputs
+from orthores.training.tensorboard_pages import (
+    Norms,
+    TransitionMarks,
+    add_stream_page,
+    averages_weights,
+    note_averaging,
+)
 
 _MAX_ENTRIES = 8  # of a vector that is logged entry by entry
 
@@ -136,3 +146,35 @@ def _learned_values(site: ResidualSite) -> dict[str, float]:
         if entries.squeeze().ndim == 1 and entries.numel() <= _MAX_ENTRIES:
             values |= {f"policy_{name}.{i}": v for i, v in enumerate(entries.flatten().tolist())}
     return values
+
+
+def network_of(module: LightningModule) -> nn.Module:
+    if isinstance(module, Task):  # which may hold other networks, such as a teacher
+        return module.net
+    if type(module).forward is not LightningModule.forward:
+        return module
+    holders = [child for child in module.children() if has_sites(child)]
+    if len(holders) != 1:
+        raise InputError(f"StreamMonitor needs {type(module).__name__} to define forward(inputs)")
+    return holders[0]
+
+
+def takes_part(trainer: Trainer, module: LightningModule) -> bool:
+    """Rank 0 measures alone, unless the other ranks hold shards of the network."""
+    return trainer.is_global_zero or is_sharded(network_of(module))
+
+
+def inputs_for(trainer: Trainer, module: LightningModule, first_batch: Any, count: int) -> Any:
+    """Of `count` validation examples, or failing those, of the first training batch."""
+    data, batch = getattr(trainer, "datamodule", None), first_batch
+    validates = isinstance(module, Task) and trainer.enable_validation
+    if data is not None and (validates or isinstance(data, DataModule)):
+        batch = move_data_to_device(as_ours(data).fixed_batch(count), module.device)
+    if isinstance(module, Task):
+        inputs = fixed_inputs(module, batch)
+    else:
+        inputs = batch[0] if isinstance(batch, list | tuple) else batch
+    inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
+    if batch is first_batch:
+        inputs = apply_to_collection(inputs, Tensor, lambda rows: rows[:count].clone())
+    return inputs

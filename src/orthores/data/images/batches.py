@@ -14,8 +14,7 @@ from orthores.data.images.augment.crops import CropDraws
 from orthores.data.images.augment.pipeline import Augmentation
 from orthores.data.samplers import FILLER, TrainRequest
 from orthores.formats.images.decoding import fit_square, to_pixels
-from orthores.formats.images.sources import ImageArray
-from orthores.formats.images.splits import Split
+from orthores.formats.images.splits import ImageArray, Split
 from orthores.seeds import seeded_generator
 
 

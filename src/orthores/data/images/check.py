@@ -22,9 +22,8 @@ from orthores.data.samplers import EvalSampler, TrainSampler
 from orthores.data.summary import DataCheck
 from orthores.errors import InputError
 from orthores.formats.images.archives import mend_unpacked_images
-from orthores.formats.images.sources import ImageArray
-from orthores.formats.images.splits import Split
-from orthores.storage.atomic import atomic_file
+from orthores.formats.images.splits import ImageArray, Split
+from orthores.storage.files import atomic_file
 
 _PICTURED = 32
 _COLUMNS, _SIDE, _GAP, _CAPTION = 8, 128, 6, 28

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from orthores.data.base import DataModule
+from orthores.data.base import DataModule, splits_of
 from orthores.data.images.augment.pipeline import augment_batch
 from orthores.data.images.batches import EvalBatch, EvalBatches, TrainBatch, TrainBatches
 from orthores.data.images.catalog import (
@@ -24,19 +24,19 @@ from orthores.data.images.catalog import (
 )
 from orthores.data.images.options import ImageOptions
 from orthores.data.images.preprocessing import RESIZE_RULE, normalize, resize, stored_decoding
-from orthores.data.options import require, require_numbers
-from orthores.data.summary import DataCheck, DataSummary, TrainedOn, splits_of
+from orthores.data.plan import require, require_numbers
+from orthores.data.summary import DataSummary, TrainedOn
 from orthores.errors import InputError
-from orthores.formats.cache import cache_folder
+from orthores.formats.cache import cache_folder, cached_digest, entry_name
 from orthores.formats.images.archives import mend_unpacked_images
 from orthores.formats.images.decoding import Decoding
 from orthores.formats.images.depth import describe_collapse, is_deep
 from orthores.formats.images.pixel_cache import decode_once
-from orthores.formats.images.sources import ImageArray
-from orthores.formats.images.splits import Split, SplitReaders
+from orthores.formats.images.splits import EncodedImages, ImageArray, Split, SplitReaders
 
 _UNKNOWN_COUNTS = (10, 100_000, 0)  # stand in for a user's own set in a dry check
 _DEPTH_SAMPLES = 8
+_MAX_DIGESTED_IMAGES = 50_000
 
 
 def _stand_in_batch(size: int) -> tuple[Tensor, Tensor]:
@@ -73,11 +73,14 @@ class ImageDataModule(DataModule):
     def __init__(self, **options: Any) -> None:
         super().__init__()
         self.options = ImageOptions(**options)
-        self.cache_dir = cache_folder(self.options.cache_dir)
         self._given_classes: list[str] | None = None
         self._splits: dict[str, Split] = {}
         self._stage: str | None = None
         self._training_split: dict[str, Any] | None = None
+
+    @cached_property
+    def cache_dir(self) -> Path:
+        return cache_folder(self.options.cache_dir)
 
     def find_splits(self) -> SplitReaders:
         """A function that reads each split of the set, under `train`, `val` and `test`."""
@@ -109,8 +112,10 @@ class ImageDataModule(DataModule):
             readers, stage=stage, classes=self._given_classes, options=self.options
         )
         self._inspect(shipped)
-        if self.options.value_range or not self.is_published:
-            self._warn_of_lost_levels(next(iter(shipped.splits.values())))
+        first = next(iter(shipped.splits.values()))
+        may_be_deep = not (self.is_published or isinstance(first.images, ImageArray))
+        if may_be_deep or self.options.value_range:
+            self._warn_of_lost_levels(first)
         return shipped
 
     def _warn_of_lost_levels(self, split: Split) -> None:
@@ -130,7 +135,11 @@ class ImageDataModule(DataModule):
     def _decode(self, shipped: Catalog) -> Catalog:
         size, splits = self._decode_size, dict(shipped.splits)
         for name, split in splits.items():
-            if self.in_memory or isinstance(split.images, ImageArray):
+            if isinstance(split.images, ImageArray):
+                is_to_decode = split.images.pixels.shape[2:] != (size, size)
+            else:
+                is_to_decode = self.in_memory
+            if is_to_decode:
                 origin = f"{split.origin} ({name})"
                 mend = partial(mend_unpacked_images, Path(split.origin), self.cache_dir)
                 images = decode_once(
@@ -194,14 +203,25 @@ class ImageDataModule(DataModule):
 
     def data_summary(self, stage: str) -> DataSummary:
         scored = {name: own for name, own in self._splits.items() if name == splits_of(stage)[-1]}
+        content = self._encoded_content() if stage == "fit" and not self.is_published else {}
         return DataSummary(
             facts=self.facts(),
             sizes=self.split_sizes,
             example_batch=_stand_in_batch(self.image_size),
-            settings={"image_size": self.image_size, "fingerprint": self.fingerprint},
+            settings={"image_size": self.image_size, "fingerprint": self.fingerprint, **content},
             basis={"validation": Catalog(self.classes, scored).fingerprint()},
             is_complete=self.is_complete,
         )
+
+    def _encoded_content(self) -> dict[str, str]:
+        """The fingerprint has only a sample of the images that are read batch by batch."""
+        sources = dict.fromkeys(split.images for _, split in sorted(self._splits.items()))
+        digests = [
+            cached_digest(self.cache_dir, images.stamp(), images.digest_of_all)
+            for images in sources
+            if isinstance(images, EncodedImages) and len(images) <= _MAX_DIGESTED_IMAGES
+        ]
+        return {"content": entry_name(*digests)[:16]} if digests else {}
 
     def expected_summary(self) -> DataSummary:
         options = self.options
@@ -213,11 +233,6 @@ class ImageDataModule(DataModule):
             example_batch=_stand_in_batch(size),
             settings={"image_size": size, "fingerprint": None},
         )
-
-    def check_examples(self, out_dir: Path) -> DataCheck:
-        from orthores.data.images.check import check_images
-
-        return check_images(self, out_dir)
 
     def memory(self) -> dict[str, Any]:
         return {
@@ -303,10 +318,6 @@ class ImageDataModule(DataModule):
                     "split"
                 )
             warnings.warn(f"{risk}; if they include its training images, so may it", stacklevel=1)
-
-    def probe_batch(self, n: int) -> Tensor:
-        """Up to `n` fixed images from all over the validation split, ready for the model."""
-        return self.fixed_batch(n)[0]
 
     def split_size(self, split: str) -> int:
         return len(self._split(split))

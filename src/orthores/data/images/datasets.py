@@ -18,8 +18,7 @@ from orthores.formats.images.cifar import CIFAR10_FORMAT, CIFAR100_FORMAT, Cifar
 from orthores.formats.images.folders import find_class_folders
 from orthores.formats.images.locate import Layouts
 from orthores.formats.images.parquet import find_parquet
-from orthores.formats.images.sources import ImageArray
-from orthores.formats.images.splits import Split, SplitReaders, hold_out
+from orthores.formats.images.splits import ImageArray, Split, SplitReaders, hold_out
 
 
 class DigitsDataModule(ImageDataModule):

@@ -7,7 +7,6 @@ from orthores.data.images.catalog import Catalog
 from orthores.data.images.datamodule import ImageDataModule
 from orthores.data.images.options import FolderOptions
 from orthores.errors import InputError
-from orthores.formats.cache import cache_folder
 from orthores.formats.images.labels import Columns
 from orthores.formats.images.own_set import find_own_set
 from orthores.formats.images.splits import Split, SplitReaders
@@ -26,7 +25,6 @@ class FolderDataModule(ImageDataModule):
     def __init__(self, **options: Any) -> None:
         super().__init__()
         self.options = FolderOptions(**options)
-        self.cache_dir = cache_folder(self.options.cache_dir)
 
     def find_splits(self) -> SplitReaders:
         options = self.options

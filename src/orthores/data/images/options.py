@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from orthores.data.images.augment.pipeline import Augmentation
 from orthores.data.images.preprocessing import checked_range
-from orthores.data.options import BatchOptions, is_number, require, require_count
+from orthores.data.plan import BatchOptions, is_number, require, require_count
 from orthores.formats.images.decoding import Decoding
 
 _MAX_IMAGE_SIZE = 4096

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from orthores.data.options import require, require_numbers
+from orthores.data.plan import require, require_numbers
 from orthores.errors import InputError
 from orthores.formats.images.decoding import Decoding, fit_square, read_image
 from orthores.formats.images.depth import ValueRange

@@ -10,12 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from orthores.data.base import DataModule
-from orthores.data.examples import spread_indices
-from orthores.data.feed import Feed
-from orthores.data.options import is_number, require, require_count
-from orthores.data.samplers import computed_order
-from orthores.data.summary import DataCheck, DataSummary, TrainedOn, splits_of
+from orthores.data.base import DataModule, splits_of
+from orthores.data.plan import is_number, require, require_count
+from orthores.data.samplers import computed_order, spread_indices
+from orthores.data.summary import DataCheck, DataSummary, TrainedOn
 from orthores.data.text.windows import ScoringWindows, TrainingWindows
 from orthores.errors import InputError
 from orthores.formats.text.files import NAMES_SHOWN, listed, warn_of_doubtful_files
@@ -24,7 +22,6 @@ from orthores.formats.text.vocabulary import Vocabulary, from_description, named
 
 _SAMPLED_PLACES, _SAMPLED_TOKENS = 32, 64
 _VAL_FRACTION = 0.1
-_READING = 2  # of how files become windows. A run goes on with the one that it began with.
 
 
 class WindowDataModule(DataModule):
@@ -74,7 +71,7 @@ class WindowDataModule(DataModule):
         self.given_size = vocab_size
         self.network_tokenizer: str | None = None
         self.recalled: Vocabulary | None = None
-        self._holdout, self._reading = holdout, _READING
+        self._holdout = holdout
         self._left_out: list[Path] = []
         self._scored: TrainedOn | None = None
 
@@ -160,7 +157,7 @@ class WindowDataModule(DataModule):
 
     @cached_property
     def _is_other_text(self) -> bool:
-        """Than the scored weights were trained on. That text may have been moved, or edited."""
+        """Whether this is other text than the scored weights were trained on, moved or not."""
         if self._scored is None:
             return False
         root, seen = getattr(self, "root", None), self._scored.memory.get("trained_on") or {}
@@ -220,7 +217,7 @@ class WindowDataModule(DataModule):
         if self._start is not None:
             vocabulary += f"-{self._start}"
         for name, reason in self._unused_options(stage).items():
-            if name in self._scored.flagged if self._scored else self._reading == _READING:
+            if self._scored is None or name in self._scored.flagged:
                 raise InputError(f"data.{name} would have no effect, since {reason}; leave it out")
         if stage == "fit" and (root := getattr(self, "root", None)):
             warn_of_doubtful_files(self._files, self._left_out, Path(root).expanduser())
@@ -262,8 +259,8 @@ class WindowDataModule(DataModule):
                 "text, or reads it as special tokens."
             )
 
-    def check_examples(self, out_dir: Path) -> DataCheck:
-        summary = Feed(self).open()
+    def check_examples(self) -> DataCheck:
+        summary = self.open_splits()
         lines = [f"vocabulary: {self.vocabulary or f'{self.vocab_size:,} ids with no tokenizer'}"]
         for split, tokens in self.splits.items():
             self.split_size(split)
@@ -280,7 +277,6 @@ class WindowDataModule(DataModule):
         return {
             "vocabulary": self.vocabulary.description() if self.vocabulary else None,
             "context": self.context,
-            "reading": self._reading,
             "trained_on": {"fingerprint": self.fingerprint(), "tokens": len(self.splits["train"])},
         }
 
@@ -289,7 +285,6 @@ class WindowDataModule(DataModule):
         if "vocabulary" in vars(self):  # it has been chosen, and a network may be built for it
             self.check_memory(memory)
             return
-        self._reading = memory.get("reading", self._reading)
         if stored := memory.get("vocabulary"):
             vocabulary = from_description(stored)
             if self.tokenizer in (None, vocabulary.name):
@@ -328,11 +323,9 @@ class WindowDataModule(DataModule):
 
     def open_for_scoring(self, trained: TrainedOn, stage: str) -> DataSummary:
         """Any context is taken. Whether the network can read it is not for the data to say."""
-        self._scored, memory = trained, dict(trained.memory)
-        if getattr(self, "root", None) != trained.options.get("root"):
-            memory.pop("reading", None)
+        self._scored = trained
         sizes = {name: size for name, size in trained.architecture.items() if name != "context"}
-        return super().open_for_scoring(replace(trained, memory=memory, architecture=sizes), stage)
+        return super().open_for_scoring(replace(trained, architecture=sizes), stage)
 
 
 def _sampled_digest(splits: Mapping[str, Tokens]) -> str:

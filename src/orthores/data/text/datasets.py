@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -22,8 +22,7 @@ from orthores.formats.text.files import files_by_split, is_text_file
 from orthores.formats.text.token_cache import TokenCache, Tokenised
 from orthores.formats.text.tokens import Shard, Tokens
 from orthores.formats.text.vocabulary import Bytes, Characters, Vocabulary, named_vocabulary
-from orthores.storage.atomic import write_text
-from orthores.storage.upgrades import RELEASED_TEXT_SUFFIXES
+from orthores.storage.files import write_text
 
 
 class TextDataModule(WindowDataModule):
@@ -51,17 +50,9 @@ class TextDataModule(WindowDataModule):
         self.root, self.cache = root, TokenCache(cache_folder(cache_dir), column, join_rows)
 
     def find_files(self) -> dict[str, list[Path]]:
-        def is_wanted(path: Path) -> bool:
-            if self.cache.as_released:
-                return path.name.lower().endswith(RELEASED_TEXT_SUFFIXES)
-            return is_text_file(path, self.cache.column)
-
+        is_wanted = partial(is_text_file, column=self.cache.column)
         files, self._left_out = files_by_split(self.root, is_wanted)
         return files
-
-    def recall(self, memory: Mapping[str, Any]) -> None:
-        super().recall(memory)
-        self.cache = replace(self.cache, as_released=self._reading == 1)
 
     @cached_property
     def _files(self) -> dict[str, list[Path]]:

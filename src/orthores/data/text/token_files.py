@@ -1,13 +1,16 @@
 """`tokens`: the files of nanoGPT and llm.c."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from orthores.data.options import require
+from orthores.data.plan import require
+from orthores.data.summary import DataSummary
 from orthores.data.text.datamodule import WindowDataModule
 from orthores.errors import InputError
+from orthores.formats.cache import entry_name, file_digest
 from orthores.formats.files import name_files
 from orthores.formats.text.files import files_by_split, is_token_file
 from orthores.formats.text.tokens import Tokens, open_shard, read_meta
@@ -60,6 +63,14 @@ class TokenDataModule(WindowDataModule):
             split: Tokens.of([open_shard(path, size) for path in paths], name_files(paths), size)
             for split, paths in self._files.items()
         }
+
+    def data_summary(self, stage: str) -> DataSummary:
+        summary = super().data_summary(stage)
+        if stage != "fit":
+            return summary
+        # The fingerprint is of a sample.
+        digests = [file_digest(file) for _, files in sorted(self._files.items()) for file in files]
+        return replace(summary, settings=summary.settings | {"content": entry_name(*digests)[:16]})
 
     @cached_property
     def _files(self) -> dict[str, list[Path]]:

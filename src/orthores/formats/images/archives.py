@@ -27,7 +27,7 @@ from orthores.formats.cache import (
     sole_writer,
 )
 from orthores.formats.files import has_image_suffix, stamp_files
-from orthores.formats.images.sources import PackedNames, pack_names
+from orthores.formats.images.splits import PackedNames, pack_names
 
 _FORMAT_VERSION = 1
 _MAX_BYTES = 4 << 30

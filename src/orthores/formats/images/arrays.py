@@ -18,8 +18,7 @@ from orthores.formats.files import regular_size, stamp_files
 from orthores.formats.images.decoding import to_rgb
 from orthores.formats.images.depth import to_eight_bits
 from orthores.formats.images.labels import Columns, NoColumn, class_name, labelled
-from orthores.formats.images.sources import MAX_HELD_BYTES, ImageSource
-from orthores.formats.images.splits import Split, SplitReaders
+from orthores.formats.images.splits import MAX_HELD_BYTES, ImageSource, Split, SplitReaders
 from orthores.formats.split_names import split_named, split_of_file, without_split
 
 _CHANNELS = (1, 3, 4)

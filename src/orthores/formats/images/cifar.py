@@ -10,8 +10,7 @@ import numpy as np
 
 from orthores.errors import InputError
 from orthores.formats.files import files_named, read_file
-from orthores.formats.images.sources import ImageArray
-from orthores.formats.images.splits import Split, SplitReaders
+from orthores.formats.images.splits import ImageArray, Split, SplitReaders
 from orthores.formats.plain_pickle import load_plain_pickle
 from orthores.formats.tables import read_cells
 

@@ -15,8 +15,7 @@ import numpy as np
 from orthores.errors import InputError
 from orthores.formats.cache import Index, cached_index, entry_name, index_path
 from orthores.formats.files import broken_links, images_below, images_in, subfolders
-from orthores.formats.images.sources import ImageFiles, PackedNames, pack_names
-from orthores.formats.images.splits import Split, SplitReaders
+from orthores.formats.images.splits import ImageFiles, PackedNames, Split, SplitReaders, pack_names
 from orthores.formats.split_names import split_called, splits_mentioned
 
 _NOT_VALID = re.compile(r"(in|non|not)[-_ ]?valid")

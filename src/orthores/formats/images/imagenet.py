@@ -11,8 +11,7 @@ from orthores.errors import InputError
 from orthores.formats.files import files_named, has_image_suffix, images_in
 from orthores.formats.images.archives import DAMAGE
 from orthores.formats.images.folders import content_of, find_class_folders, is_flat, split_folders
-from orthores.formats.images.sources import ImageFiles
-from orthores.formats.images.splits import Split, SplitReaders
+from orthores.formats.images.splits import ImageFiles, Split, SplitReaders
 from orthores.formats.images.tars import Member, Scanner, index_archives, regular_files
 from orthores.formats.tables import read_cells
 

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orthores.errors import InputError
-from orthores.formats.images.sources import ImageSource
-from orthores.formats.images.splits import Split
+from orthores.formats.images.splits import ImageSource, Split
 from orthores.formats.split_names import without_split
 from orthores.formats.tables import INVALID
 

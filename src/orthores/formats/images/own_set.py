@@ -97,7 +97,7 @@ def _with_other_splits(name: str, root: Path, files: list[Path]) -> list[Path]:
     """The named table. One that is named for a split keeps those of the other splits."""
     table = root / Path(name).expanduser()
     if not table.exists():
-        raise InputError(f"data.table: {table} does not exist")
+        raise InputError(f"data.table: {table} does not exist", key="data.table")
     if table.suffix.lower() in (".xlsx", ".xls"):
         raise InputError(f"data.table: {table} is a workbook; save it as CSV")
     own = split_of_file(table, root)

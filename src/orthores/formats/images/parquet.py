@@ -16,8 +16,7 @@ from orthores.errors import InputError
 from orthores.formats.cache import entry_name
 from orthores.formats.files import files_named, read_file, regular_size, stamp_files
 from orthores.formats.images.labels import Columns, NoColumn, class_name, labelled
-from orthores.formats.images.sources import MAX_HELD_BYTES, EncodedImages
-from orthores.formats.images.splits import Split, SplitReaders
+from orthores.formats.images.splits import MAX_HELD_BYTES, EncodedImages, Split, SplitReaders
 from orthores.formats.split_names import split_called, split_of_file
 from orthores.formats.tables import open_parquet, parquet_schema, read_parquet_column
 

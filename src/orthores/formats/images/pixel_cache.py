@@ -12,8 +12,8 @@ from tqdm import tqdm
 
 from orthores.formats.cache import entry_name, sole_writer
 from orthores.formats.images.decoding import fit_square
-from orthores.formats.images.sources import ImageArray, ImageSource
-from orthores.storage.atomic import atomic_file
+from orthores.formats.images.splits import ImageArray, ImageSource
+from orthores.storage.files import atomic_file
 
 _FORMAT_VERSION = 1
 _HEADER_BYTES = 512
@@ -26,8 +26,6 @@ def decode_once(
 
     `prepare` is called if the images are about to be read.
     """
-    if isinstance(images, ImageArray) and images.pixels.shape[2:] == (size, size):
-        return images
     # Named after the place and not the content, so a changed source replaces its old entry.
     name = entry_name(origin, size, *images.decoding.changes().items())
     path = folder / "pixels" / f"{name}.v{_FORMAT_VERSION}"

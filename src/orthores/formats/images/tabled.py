@@ -12,8 +12,7 @@ from orthores.errors import InputError
 from orthores.formats.files import has_image_suffix, images_below
 from orthores.formats.images.label_table import Row, read_rows
 from orthores.formats.images.labels import Columns, NoColumn, labelled
-from orthores.formats.images.sources import ImageFiles
-from orthores.formats.images.splits import SplitReaders
+from orthores.formats.images.splits import ImageFiles, SplitReaders
 from orthores.formats.split_names import split_named, split_of_file, split_of_folder
 
 

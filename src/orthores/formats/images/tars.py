@@ -13,7 +13,7 @@ from tqdm import tqdm
 from orthores.errors import InputError
 from orthores.formats.cache import Index, cached_index, index_path
 from orthores.formats.files import MAX_FILE_BYTES, is_litter, regular_size, stamp_files, unreadable
-from orthores.formats.images.sources import EncodedImages, PackedNames
+from orthores.formats.images.splits import EncodedImages, PackedNames
 
 
 class Member(NamedTuple):

@@ -34,7 +34,7 @@ _SIGNATURE = re.compile(
     re.DOTALL,
 )
 
-# A token most likely ends here. Runs of the second release depend on exactly these cuts.
+# A token most likely ends here.
 _UP_TO_LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
 _NOT_TEXT = re.compile("[\x00-\x08\x0e-\x1f\ud800-\udfff]")
 

@@ -5,7 +5,6 @@ import json
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,22 +15,19 @@ from tqdm import tqdm
 from orthores.errors import InputError
 from orthores.formats.cache import entry_name, sole_writer
 from orthores.formats.text.documents import (
-    CONTAINERS,
-    CSV,
-    TABLES,
     Piece,
-    kind_of,
     read_pieces,
-    read_plain,
-    unpacked,
 )
 from orthores.formats.text.tokens import Shard, dtype_for
 from orthores.formats.text.vocabulary import Characters, Subwords, Vocabulary
-from orthores.storage.atomic import atomic_file, write_json
-from orthores.storage.checksums import check_format_version, read_json, verified, with_checksum
+from orthores.storage.files import (
+    atomic_file,
+    read_record,
+    with_checksum,
+    write_json,
+)
 
-_VERSION = 1  # of the tokens, and so a part of an entry's name
-_RECORD_VERSION = 2  # of the JSON beside them. The first has no version and no checksum.
+_VERSION = 2  # of the tokens, and so a part of an entry's name
 _BATCH_CHARACTERS = 1 << 20  # a tokenizer shares this much between its threads
 _REACH = 256  # the characters on each side of a seam that may bear on its tokens
 _PLACES_TRIED = 64
@@ -45,7 +41,6 @@ class Tokenised:
     documents: int
     sha256: str
     replaced: dict[str, int]  # how many invalid characters each file had, if any
-    exact: bool = False  # the first entries also counted a U+FFFD that the text really holds
     bytes_from: int = 0  # from this token on, the tokens' bytes add up to the text's
 
 
@@ -54,7 +49,6 @@ class TokenCache:
     folder: Path
     column: str
     join_rows: bool = False
-    as_released: bool = False  # the second release read CSV as plain text, and mended no seams
 
     def characters_of(self, files: Sequence[Path]) -> Characters:
         path = self._entry(files, "alphabet").with_suffix(".json")
@@ -79,11 +73,6 @@ class TokenCache:
                     with atomic_file(path) as file:
                         entry = self._tokenise(files, vocabulary, dtype, file)
                     _write_record(path, asdict(entry))
-        if entry.replaced and not entry.exact:
-            counts = (_invalid_in(*batch) for batch in self._batches(files, "Checking"))
-            entry = replace(entry, replaced=dict(sum(counts, Counter())), exact=True)
-            with suppress(OSError):  # a read-only cache serves all the same
-                _write_record(path, asdict(entry))
         if entry.replaced:
             name, count = max(entry.replaced.items(), key=lambda item: item[1])
             warnings.warn(
@@ -95,10 +84,9 @@ class TokenCache:
 
     def _entry(self, files: Sequence[Path], kind: str) -> Path:
         states = [(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-        # An entry that an earlier release made serves only where it holds the same tokens.
-        if self.join_rows or any(map(_was_misread, files)) or '"start"' in kind:
-            kind += f" {self.join_rows} {self.as_released}"
-        return self.folder / "text" / entry_name(_VERSION, kind, self.column, *states)
+        return (
+            self.folder / "text" / entry_name(_VERSION, kind, self.column, self.join_rows, *states)
+        )
 
     def _tokenise(
         self, files: Sequence[Path], vocabulary: Vocabulary, dtype: np.dtype, out: BinaryIO
@@ -132,7 +120,7 @@ class TokenCache:
             out.write(content)
             digest.update(content)
             replaced += _invalid_in(file, pieces)
-        return Tokenised(tokens, documents, digest.hexdigest(), dict(replaced), True, bytes_from)
+        return Tokenised(tokens, documents, digest.hexdigest(), dict(replaced), bytes_from)
 
     def _batches(
         self, files: Sequence[Path], doing: str, vocabulary: Vocabulary | None = None
@@ -153,8 +141,6 @@ class TokenCache:
                     yield file, batch
 
     def _pieces(self, file: Path, vocabulary: Vocabulary | None) -> Iterator[Piece]:
-        if self.as_released and (kind_of(file) in CSV or kind_of(file) not in TABLES):
-            return read_plain(file)
         pieces = read_pieces(file, self.column, self.join_rows)
         return (
             _cut_between_tokens(pieces, vocabulary) if isinstance(vocabulary, Subwords) else pieces
@@ -189,11 +175,6 @@ def _token_ends(text: str, place: int, vocabulary: Vocabulary) -> bool:
     return True
 
 
-def _was_misread(file: Path) -> bool:
-    is_packed = unpacked(file) != file and file.suffix.lower() != ".gz"
-    return is_packed or kind_of(file) in (*CSV, *CONTAINERS)
-
-
 def _invalid_in(file: Path, pieces: list[Piece]) -> Counter[str]:
     name = str(file).encode(errors="replace").decode()
     return Counter({name: sum(piece.invalid for piece in pieces)})
@@ -211,11 +192,10 @@ def _read_entry(path: Path, dtype: np.dtype) -> Tokenised | None:
 
 
 def _read_record(path: Path) -> dict[str, Any]:
-    record = verified(path, read_json(path.with_suffix(".json")))
-    check_format_version(path, record.pop("format_version", 1), _RECORD_VERSION)
+    record = read_record(path.with_suffix(".json"), _VERSION)
+    del record["format_version"]
     return record
 
 
 def _write_record(path: Path, record: dict[str, Any]) -> None:
-    content = with_checksum({"format_version": _RECORD_VERSION, **record})
-    write_json(path.with_suffix(".json"), content)
+    write_json(path.with_suffix(".json"), with_checksum({"format_version": _VERSION, **record}))

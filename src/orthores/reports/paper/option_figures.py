@@ -31,10 +31,10 @@ def option_plots(suffix: str, group: Group) -> Iterator[Plot | Table]:
 def _arms_along(group: Group, policy: str, key: str) -> dict[float, Arm]:
     """The most arms that differ in `key` alone, if two or more of them have results."""
     arms = [arm for arm in group.arms if arm.policy == policy and arm.scores]
-    arms = [arm for arm in arms if key in arm.options]
+    arms = [arm for arm in arms if key in arm.settings]
     lines = [
         {
-            other.options[key]: other
+            other.settings[key]: other
             for other in arms
             if not any(
                 k != key and not k.startswith("plan.")

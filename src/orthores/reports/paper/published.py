@@ -15,6 +15,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
+from orthores.config.identity import Settings
 from orthores.reports.comparison import Comparison, is_under
 from orthores.reports.stored_run import policy_class
 from orthores.reports.table import Cell, Value
@@ -30,7 +31,7 @@ class Published:
 
 
 # Where a recipe does not give one of these, it must be null, false or zero. Any other setting
-# that is neither in the recipe nor immaterial is a departure, whatever its value.
+# that is neither in the recipe nor immaterial is a departure, unless it is at its default.
 _OFF = re.compile(
     r"""init_from
     |model\.(patch_size|width|depth|heads|stem|final_norm|drop_path|pretrained|label_smoothing
@@ -104,6 +105,7 @@ _IMMATERIAL = (
     "model.arch",  # these two and the policy choose the row
     "data.name",
     "data.fingerprint",
+    "data.content",
     "data.split_seed",
     "data.val_fraction",
     "trainer.precision",
@@ -138,7 +140,7 @@ def published_cell(value: Published | None) -> Cell:
     return Value(text, {"mean": value.mean, "std": value.std, "table": value.table})
 
 
-def published_score(settings: dict[str, Any], *, rate_varies: bool = False) -> Published | None:
+def published_score(settings: Settings, *, rate_varies: bool = False) -> Published | None:
     """`rate_varies` prefers Table 3, which has its own runs at the rate of Table 2."""
     model, data = _family(settings)
     if model.startswith("resnet") and not _normalises_whole_batch(settings):
@@ -213,7 +215,7 @@ def _arm_name(settings: dict[str, Any]) -> tuple[str, str | None] | None:
     return "plain", _rule(settings, key)
 
 
-def _follows(settings: dict[str, Any], recipe: dict[str, Any]) -> bool:
+def _follows(settings: Settings, recipe: dict[str, Any]) -> bool:
     for key in settings.keys() | recipe.keys():
         value = settings.get(key)
         if key in _PACKAGES:
@@ -222,7 +224,7 @@ def _follows(settings: dict[str, Any], recipe: dict[str, Any]) -> bool:
             value = value != settings["model.arch"].startswith("vit")
         if is_under(key, _IMMATERIAL) or _POLICY.fullmatch(key):
             continue
-        if key.startswith("model.policy.") and value is None:  # an option added since, not in use
+        if key in settings.defaults and key not in recipe:
             continue
         if not (key in recipe or _OFF.fullmatch(key)) or (value or None) != recipe.get(key):
             return False

@@ -70,7 +70,7 @@ def _main_place(group: Group, arm: Arm) -> _Place:
 def _switch_place(group: Group, arm: Arm) -> _Place | None:
     if arm.policy != "Switch":
         return None
-    options = arm.options
+    options = arm.settings
     before, after = (policy_class(options, f"model.policy.{end}") for end in ("before", "after"))
     epoch, step = options.get("model.policy.epoch"), options.get("model.policy.step")
     lead: dict[str, Cell] = {
@@ -94,15 +94,15 @@ def _layer_place(group: Group, arm: Arm) -> _Place | None:
         return None
 
     def listed(option: str) -> str:
-        items = arm.options.get(f"model.policy.{option}")
+        items = arm.settings.get(f"model.policy.{option}")
         return "all" if items is None else ", ".join(map(str, items)) or "none"
 
     kinds = listed("kinds")
     lead: dict[str, Cell] = {
         "Arm": arm.name,
         "Blocks": listed("blocks") + ("" if kinds == "all" else f" ({kinds})"),
-        "There": policy_class(arm.options, "model.policy.inside"),
-        "Elsewhere": policy_class(arm.options, "model.policy.outside"),
+        "There": policy_class(arm.settings, "model.policy.inside"),
+        "Elsewhere": policy_class(arm.settings, "model.policy.outside"),
     }
     return lead, _score_column(group)
 
@@ -117,7 +117,7 @@ def _setting_place(comparison: Comparison, key: str, title: str) -> Callable[[Gr
     def place(group: Group, arm: Arm) -> _Place:
         model, data = _model_and_data(arm)
         lead: dict[str, Cell] = {"Model and data": f"{model}, {data}" if several else ""}
-        lead[title] = _in_words(arm.options.get(key))
+        lead[title] = _in_words(arm.settings.get(key))
         alone = differing_keys(other.settings for other in group.arms) == [key]
         return lead, "Score" if alone else arm.name
 

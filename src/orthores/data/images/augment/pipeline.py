@@ -7,9 +7,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from orthores.data.images.augment import color, crops, mixing, randaugment
+from orthores.data.images.augment import color, crops, mixing
 from orthores.data.images.preprocessing import normalize, resize
-from orthores.data.options import is_number, require, require_count, require_numbers
+from orthores.data.plan import is_number, require, require_count, require_numbers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +96,8 @@ def augment_batch(
         flips = crops.sample_flips(count, generator) & settings.flip
         images = crops.shift_and_flip(images, shifts, flips)
     if settings.randaugment_ops:
+        from orthores.data.images.augment import randaugment  # which builds its tables on import
+
         operations = randaugment.sample_operations(count, settings.randaugment_ops, generator)
         images = randaugment.rand_augment(images, operations, settings.randaugment_magnitude)
     if any(settings.color_jitter):

@@ -1,0 +1,266 @@
+"""`orthores.inspect`: open a model or each run of a sweep, measure it, and write the findings."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from lightning.pytorch.utilities.data import extract_batch_size
+from tqdm import tqdm
+
+from orthores.analysis.figure import depth_figure
+from orthores.analysis.inspection import Inspection, Values
+from orthores.config.layers import Assignment, flatten, last_value
+from orthores.data.base import DataModule
+from orthores.data.batch_loader import BatchLoader
+from orthores.data.samplers import spread_indices
+from orthores.data.summary import DataSummary, TrainedOn
+from orthores.errors import InputError, plain_messages
+from orthores.exchange import load
+from orthores.exchange.export_folder import DESCRIPTION
+from orthores.models.factory import find_architecture
+from orthores.reports import style
+from orthores.reports.discovery import read_comparison
+from orthores.reports.report import file_suffixes, save_item
+from orthores.reports.table import Table, to_csv
+from orthores.residual.site import find_sites
+from orthores.residual.spec import short_name
+from orthores.residual.statistics import Statistic, by_name
+from orthores.runs.config import RunConfig
+from orthores.runs.configuring import as_flags, read_config
+from orthores.runs.experiment import build_task, configured_network
+from orthores.runs.hardware import misconfiguration_as_input_error, resolve_hardware, trainer_on
+from orthores.runs.scoring import LoadingWeights, data_for_scoring, open_checkpoint
+from orthores.scores import Score
+from orthores.seeds import fixed_randomness
+from orthores.storage.checkpoint import Checkpoint
+from orthores.storage.files import write_text
+from orthores.storage.run_folder import RunFolder
+from orthores.training.task import Task
+
+MAX_EXAMPLES, MAX_TOKENS = 256, 16_384  # unless a cap is given
+_PRETRAINED = ("hf/", "timm/")
+_SMALL_BATCH = {"data.batch_size": 8}  # where no run says what fits
+
+
+class _Subject(NamedTuple):
+    name: str
+    config: RunConfig
+    data: DataModule
+    summary: DataSummary
+    task: Task
+    checkpoint: Checkpoint | None = None  # if the task does not have its weights yet
+
+
+class _Finding(NamedTuple):
+    values: Values
+    score: Score
+    model: str
+    examples: str
+
+
+def inspect(
+    source: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    options: Mapping[str, Any] | None = None,
+    max_examples: int | None = None,
+    score: str | None = None,
+    statistics: Sequence[str | Statistic] = (),
+) -> pd.DataFrame:
+    """Measure each site of a finished model, and return rows of site, statistic and value.
+
+    Args:
+        source: A checkpoint, an export, a run, a sweep, or a pretrained hf/NAME or timm/NAME. The
+            rows of several runs start with their setting, arm and seed.
+        out: A folder for inspection.csv and the figure.
+        options: What the command's flags would set, such as {"data.name": "text"}.
+        max_examples: The most validation examples to score. The default is 256, or for text the
+            windows of 16,384 tokens if those are fewer.
+        score: The name of one of the task's scores. The default is the deciding one.
+        statistics: Stream statistics beside the shipped ones and those that the run logged.
+    """
+    flags = as_flags(options or {})
+    with plain_messages():
+        return inspect_with(
+            os.fspath(source), flags, Path(out) if out else None, max_examples, score, statistics
+        )
+
+
+def inspect_with(
+    source: str | None,
+    flags: list[Assignment],
+    out: Path | None,
+    cap: int | None,
+    score: str | None,
+    statistics: Sequence[str | Statistic],
+) -> pd.DataFrame:
+    if cap is not None and cap < 1:
+        raise InputError(f"max_examples must be 1 or more, not {cap}")
+    further, rows = list(by_name(statistics).values()), list[dict[str, Any]]()
+    if out:
+        (out := out.expanduser()).mkdir(parents=True, exist_ok=True)
+
+    def measure(model: str | None, score: str | None, **names: Any) -> _Finding:
+        with fixed_randomness("inspect"):
+            found = _measure(_open(model, flags), cap, score, further)
+        for site, values in found.values.items():
+            rows.extend(
+                names | {"site": site, "statistic": k, "value": v} for k, v in values.items()
+            )
+        if out:  # after each run, since a sweep takes long
+            write_text(out / "inspection.csv", to_csv(Table("", "", "", rows)))
+        return found
+
+    def draw(suffix: str, arms: dict[str, Any], score: Score, note: str) -> None:
+        if out:
+            with style.drawing():
+                figure = depth_figure(arms, score, note)
+                save_item(style.Plot(f"inspection{suffix}", "", note, figure), out)
+
+    folder = Path(source or "").expanduser()
+    if source and folder.is_dir() and not (folder / DESCRIPTION).exists():
+        comparison = read_comparison(folder)
+        runs = [(g, arm, run) for g, arm in comparison.arms() for run in arm.runs]
+        left_out = [f"{g.label(a)}, seed {r.seed} ({r.status})" for g, a, r in runs if not r.done]
+        if len(left_out) == len(runs):
+            raise InputError(f"{folder}: has no finished run; name a checkpoint to inspect that")
+        for warning in *comparison.all_warnings(), *(f"Left out: {run}." for run in left_out):
+            warnings.warn(warning, stacklevel=3)
+        if len(runs) > 1:
+            groups = [group for group in comparison.groups if any(a.done for a in group.arms)]
+            for group, suffix in zip(groups, file_suffixes(groups), strict=True):
+                arms, looks, common = {}, style.arm_looks(group), score
+                scored: dict[str, None] = {}
+                for arm in (arm for arm in group.arms if arm.done):
+                    seeds = []
+                    for run in arm.done:
+                        names = {"setting": group.name, "arm": arm.name, "seed": run.seed}
+                        found = measure(str(RunFolder(run.folder or "").last), common, **names)
+                        common, scored[found.examples] = found.score.name, None
+                        seeds.append(found.values)
+                    arms[style.arm_label(arm, len(seeds))] = looks[arm.name], seeds
+                heading = style.titled("Last checkpoints", group)
+                draw(
+                    suffix,
+                    arms,
+                    found.score,
+                    f"{heading}, on {' or '.join(scored)}. {style.BAND_NOTE}",
+                )
+            return pd.DataFrame(rows)
+        source = str(RunFolder(runs[0][2].folder or "").last)
+    found = measure(source, score)
+    alone = {style.plain(found.model, 120): (style.Look(style.BLUE, marker="o"), [found.values])}
+    intact = found.score.format(next(iter(found.values.values()))["score"])
+    note = f"On {found.examples}, where the whole model's {found.score.label} is {intact}."
+    draw("", alone, found.score, note)
+    return pd.DataFrame(rows)
+
+
+def _measure(
+    subject: _Subject, cap: int | None, name: str | None, further: list[Statistic]
+) -> _Finding:
+    """Within a validation, so that the task's and the data's own hooks run as they do there."""
+    config, task, data = subject.config, subject.task, subject.data.for_trainer()
+    scores = {score.name: score for score in task.scores}
+    if (score := scores.get(name or task.scores[0].name)) is None:
+        raise InputError(f"--score: {type(task).__name__} has {', '.join(scores)}, not {name}")
+    options = replace(config.trainer, precision="32-true")  # bf16 would drown a small removal
+    with config.explaining():
+        hardware = resolve_hardware(options)
+    if hardware.world_size > 1:
+        raise InputError("trainer.devices: inspect runs on one device")
+
+    cap = cap or min(MAX_EXAMPLES, -(-MAX_TOKENS // subject.data.units_per_example))
+    loader, total = data.val_dataloader(), subject.summary.sizes.get("val")
+    if isinstance(loader, BatchLoader) and total:  # from all over a split, as it may be sorted
+        chosen, size = spread_indices(total, cap), len(next(iter(loader.sampler)))
+        batches = np.split(chosen, range(size, len(chosen), size))
+        loader = BatchLoader(loader.dataset, batches, workers=0, pin_memory=False)
+        vars(data)["val_dataloader"], limit = lambda: loader, len(batches)
+    else:
+        limit = max(1, cap // (loader.batch_size or extract_batch_size(next(iter(loader)))))
+
+    loading = [LoadingWeights(subject.checkpoint)] if subject.checkpoint else []
+    inspection = Inspection(task, score, [*config.stream.options["statistics"], *further])
+    with tempfile.TemporaryDirectory() as root, misconfiguration_as_input_error():
+        trainer = trainer_on(
+            hardware,
+            plugins=[],
+            callbacks=[*loading, inspection],
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            inference_mode=False,
+            limit_val_batches=limit,
+            default_root_dir=root,
+        )
+        trainer.validate(task, datamodule=data, verbose=False)
+    count = f"{int(task.last_scores['samples']):,}" + (f" of the {total:,}" if total else "")
+    examples = f"{count} validation examples of {config.data.name}"
+    model = f"{subject.name} under {short_name(task.policy)}"
+    tqdm.write(f"{model}: {score.label} on {examples} (--max_examples is {cap:,})")
+    return _Finding(inspection.values(), score, model, examples)
+
+
+def _open(source: str | None, given: list[Assignment]) -> _Subject:
+    path, flags = Path(source or "").expanduser(), [one for one in given if one.is_flag]
+    for flag in flags:
+        if not flag.is_under("data", "task", "model", "trainer.accelerator", "trainer.devices"):
+            raise InputError(f"{flag.where} is not an option of inspect")
+    if source is None or (source.startswith(_PRETRAINED) and not path.exists()):
+        return _pretrained([*as_flags({"model.arch": source} if source else {}), *given])
+    if not path.is_dir():
+        opened = open_checkpoint(path, given, "inspect")
+        data, summary = opened.open_data("validate")
+        task, checkpoint = opened.build_task(summary), opened.checkpoint
+        name = f"{checkpoint.architecture['arch']} at step {checkpoint.step}"
+        return _Subject(name, opened.config, data, summary, task, checkpoint)
+
+    if of_model := [flag.where for flag in flags if flag.is_under("model")]:
+        raise InputError(f"{of_model[0]} cannot change an export")
+    net: Any = load(path).float()
+    stored = {"classes": net.class_names, "preprocessing": net.preprocessing}
+    memory = (net.data_memory or {}) | {key: value for key, value in stored.items() if value}
+    context = {"data.context": memory["context"]} if "context" in memory else {}
+    config = read_config([*flatten(_SMALL_BATCH | context, str(path)), *given])
+    data, summary = _data_for(config, TrainedOn(memory, getattr(net, "architecture", {}), {}))
+    with config.explaining():
+        task = build_task(config, summary, net, find_sites(net)[0].policy)
+    if others := task.state_dict().keys() - net.state_dict(prefix="net.").keys():
+        raise InputError(f"{path}: an export lacks the task's {min(others)}; give its checkpoint")
+    return _Subject(path.resolve().name, config, data, summary, task)
+
+
+def _pretrained(given: list[Assignment]) -> _Subject:
+    """The model is as it was trained: under the linear rule, and with its own head."""
+    arch = str(last_value(given, "model.arch"))
+    if not arch.startswith(_PRETRAINED):
+        raise InputError("inspect needs a checkpoint, an export, runs, hf/NAME or timm/NAME")
+    defaults = {"model.arch": arch, "model.pretrained": True, "model.policy": "Linear"}
+    config = read_config([*flatten(_SMALL_BATCH | defaults, "inspect's default"), *given])
+    if config.model.options["pretrained"] is not True:
+        raise InputError("model.pretrained must be true, or the head's weights would be random")
+    memory, sizes = dict(find_architecture(arch).data_memory), {}
+    if arch.startswith("timm/"):
+        from orthores.models.stock import published_memory
+
+        memory = published_memory(arch.removeprefix("timm/"), config.data.options.get("image_size"))
+        sizes = {"num_classes": len(memory["classes"])}
+    data, summary = _data_for(config, TrainedOn(memory, sizes, {}))
+    with config.explaining():
+        net = configured_network(config, summary.facts, weights=True)
+        data.recall(getattr(net, "data_memory", {}))
+        task = build_task(config, summary, net, config.policy)
+    return _Subject(arch, config, data, summary, task)
+
+
+def _data_for(config: RunConfig, trained: TrainedOn) -> tuple[DataModule, DataSummary]:
+    if not config.sets("data.name"):
+        raise InputError("an export or a pretrained model names no data set; give --data.name")
+    return data_for_scoring(config, trained, "validate")

@@ -1,0 +1,3 @@
+base: tiny.yaml
+arms: {linear: {model.policy: Linear}}
+tune: {optimizer.lr: [0.001, 0.01]}
