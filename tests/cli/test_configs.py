@@ -129,6 +129,9 @@ def test_a_bad_config(tmp_path, capsys, text, message):
             ["fit", "--trainer.callbacks=EarlyStopping", "--trainer.callbacks.monitor=val_loss"],
             "logged as val/loss",
         ),
+        (["fit", "--data.root=pets"], "data.root would have no effect"),
+        (["describe", "--data.root=pets"], "data.root would have no effect"),
+        (["fit", "--data.name=python_docs", "--data.root=a"], "data.root would have no effect"),
         (["fitt"], "unknown command"),
     ],
 )
@@ -196,7 +199,6 @@ def test_a_flag_beats_a_file_wherever_it_stands(flag, file, policy):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ("--data.root=cifar", "not used, because data.name is digits"),
         (
             "--config=configs/recipes/resnetv2_cifar10.yaml "
             "--config=configs/policies/switch_restart.yaml",

@@ -11,6 +11,7 @@ import pytest
 from orthores.errors import InputError
 from orthores.formats import files
 from orthores.formats.images import archives, folders
+from orthores.formats.images.splits import PackedNames
 from tests.data import layouts
 from tests.data.layouts import png, put
 from tests.data.reading import identities, opened
@@ -67,18 +68,23 @@ def write_folders(root):
     layouts.write_class_folders(root, layouts.make_sample("cifar10", 4))
 
 
+def write_photos(root):
+    layouts.write_class_folders(root, layouts.make_sample("imagenet", 4))
+
+
 def everything(name, root, cache):
-    options = {"image_size": 8} if name == "imagenet" else {}
+    options = {"imagenet": {"image_size": 8}, "folder": {"image_size": 130}}.get(name, {})
     data = opened(name, root, cache_dir=str(cache), batch_size=4, **options)
     loaders = data.train_dataloader(), data.val_dataloader()
-    return data.fingerprint, data.classes, *map(identities, loaders)
+    return data.data_summary("fit").settings, data.classes, *map(identities, loaders)
 
 
 KINDS = {
-    "pixels": ("cifar10", write_folders, "pixels/*.v1"),
+    "pixels": ("cifar10", write_folders, "pixels/*.v2"),
     "file index": ("cifar10", write_folders, "indexes/*.npz"),
+    "keys": ("folder", write_photos, "indexes/*.npz"),
     "tar index": ("imagenet", write_shards, "indexes/*.npz"),
-    "archive index": ("cifar10", write_cifar_archive, "indexes/*.npz"),
+    "archive record": ("cifar10", write_cifar_archive, "unpacked/*.whole"),
     "unpacked batches": ("cifar10", write_cifar_archive, "unpacked/*/*/*"),
     "unpacked table": ("tiny_imagenet", write_tiny_zip, "unpacked/**/*.txt"),
     "unpacked images": ("tiny_imagenet", write_tiny_zip, "unpacked/**/*.JPEG"),
@@ -99,23 +105,9 @@ def test_a_damaged_entry_is_rebuilt(tmp_path, kind, harm):
     for path in entries * rounds:
         damage(path, harm, draw)
         if kind == "unpacked images":  # which only decoding reads
-            for entry in cache.glob("pixels/*.v1"):
+            for entry in cache.glob("pixels/*.v2"):
                 entry.unlink()
         assert everything(name, root, cache) == expected
-
-
-def test_an_archive_unpacked_without_an_index_is_checked_and_kept(tmp_path):
-    write_cifar_archive(tmp_path)
-    archive, cache = tmp_path / "cifar-10-binary.tar.gz", tmp_path / "cache"
-    batch = next(archives.unpack(archive, cache).glob("*/test_batch.bin"))
-    whole, written = batch.read_bytes(), batch.stat().st_mtime_ns
-    next(cache.glob("indexes/*.npz")).unlink()
-    archives.unpack(archive, cache)
-    assert batch.stat().st_mtime_ns == written
-    next(cache.glob("indexes/*.npz")).unlink()
-    batch.write_bytes(bytes(len(whole)))
-    archives.unpack(archive, cache)
-    assert batch.read_bytes() == whole
 
 
 def test_a_zip_of_too_many_files_is_refused_from_its_index(tmp_path, monkeypatch):
@@ -127,8 +119,9 @@ def test_a_zip_of_too_many_files_is_refused_from_its_index(tmp_path, monkeypatch
 
 
 def listed(root):
-    paths, counts = folders.list_images([root / "a", root / "b"], root / "cache")
-    return [os.path.relpath(path, root) for path in paths], counts.tolist()
+    index = folders._listing([root / "a", root / "b"], root / "cache")
+    paths = PackedNames(index["names"].tobytes())
+    return [os.path.relpath(path, root) for path in paths], index["counts"].tolist()
 
 
 @pytest.fixture

@@ -30,7 +30,8 @@ from tests.data.reading import EVERYTHING, finished, identities, joined, opened
 
 def contents(data):
     data.plan_batches(1)
-    loaders = (data.train_dataloader(), data.val_dataloader(), data.test_dataloader())
+    tested = data.test_dataloader() if data.split_sizes["test"] else []
+    loaders = (data.train_dataloader(), data.val_dataloader(), tested)
     return [set(identities(loader)) for loader in loaders]
 
 
@@ -87,7 +88,7 @@ def test_digits_are_scikit_learns_with_a_fixed_stratified_split():
     pixels = np.rint(digits.data * 255 / 16).astype(np.uint8)
     assert train | val == {(y, x.tobytes() * 3) for x, y in zip(pixels, digits.target, strict=True)}
     assert not train & val
-    assert val == test == contents(opened("digits", seed=1, split_seed=1))[1]
+    assert not test and val == contents(opened("digits", seed=1, split_seed=1))[1]
     counts = Counter(label for label, _ in val)
     assert all(abs(counts[y] - n / 5) <= 1 for y, n in Counter(digits.target).items())
     assert data.is_complete
@@ -136,9 +137,8 @@ def test_a_checkpoints_classes_set_the_labels_without_training_images(tmp_path):
 def test_evaluation_finds_the_same_seeded_split_as_training(tmp_path):
     root = write_tiny_dataset("folder", tmp_path) / "train"
     trained = opened("folder", root, val_fraction=0.25)
-    with pytest.warns(UserWarning, match="only the part"):
-        again = opened("folder", root, val_fraction=0.25, stage="test", classes=trained.classes)
-    assert identities(again.test_dataloader()) == identities(trained.val_dataloader())
+    again = opened("folder", root, val_fraction=0.25, stage="validate", classes=trained.classes)
+    assert identities(again.val_dataloader()) == identities(trained.val_dataloader())
 
 
 def test_the_probe_batch_is_fixed_and_spread_over_the_classes(tmp_path):
@@ -194,7 +194,7 @@ class Shades(ImageDataModule):
 
 def test_a_users_own_class_by_import_path():
     data = opened("tests.data.test_datamodule.Shades")
-    assert (data.classes, data.split_sizes) == (["z", "a"], {"train": 18, "val": 2, "test": 2})
+    assert (data.classes, data.split_sizes) == (["z", "a"], {"train": 18, "val": 2, "test": 0})
 
 
 @pytest.mark.parametrize("name", ["cifar10", "imagenet"])
@@ -207,7 +207,7 @@ def test_check_data_counts_draws_and_names_every_unreadable_file(name, tmp_path)
 
     report = check()
     assert report.ok
-    assert ["all", "4", "classes", "16", "16", "16"] in map(str.split, report.text.splitlines())
+    assert ["all", "4", "classes", "16", "16"] in map(str.split, report.text.splitlines())
     picture = tmp_path / "out/augmented_batch.png"
     assert str(picture) in report.text
     assert np.asarray(Image.open(picture)).std() > 30

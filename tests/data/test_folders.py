@@ -2,6 +2,7 @@
 
 import io
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -96,7 +97,7 @@ def test_litter_is_skipped_and_odd_images_are_kept(root, tmp_path):
     for given in (root, tmp_path):
         data = opened("folder", given, image_size=16)
         assert data.classes == CLASSES["folder"]
-        assert data.split_sizes == {"train": 8, "val": 13, "test": 13}
+        assert data.split_sizes == {"train": 8, "val": 13, "test": 0}
 
 
 def test_accents_match_however_they_are_spelt(root):
@@ -107,7 +108,7 @@ def test_accents_match_however_they_are_spelt(root):
     assert labels(data.val_dataloader()) == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
-@pytest.mark.parametrize("name", ["val", "valid", "validation", "test"])
+@pytest.mark.parametrize("name", ["val", "valid", "validation", "dev", "test"])
 def test_a_class_absent_from_validation_shifts_no_label(root, name):
     shutil.rmtree(root / "val/bee")
     (root / "val").rename(root / name)
@@ -116,8 +117,8 @@ def test_a_class_absent_from_validation_shifts_no_label(root, name):
 
 def test_a_test_split_is_used_only_if_it_has_labels(root):
     put(root / "test/a.png", png(PIXELS))
-    with pytest.warns(UserWarning, match="has no labels"):
-        assert opened("folder", root).split_sizes["test"] == 8
+    data = opened("folder", root)
+    assert data.split_sizes["test"] == 0 and "test, which has no labels" in data.notes[0]
     (root / "test/dog").mkdir()
     (root / "test/a.png").rename(root / "test/dog/a.png")
     assert labels(opened("folder", root).test_dataloader()) == [3]
@@ -142,7 +143,7 @@ def flatten_validation(root):
         (flatten_validation, "val: the images have no labels"),
         (lambda root: put(root / "val/a.png", png(PIXELS)), r"a\.png: lies beside the class"),
         (lambda root: (root / "train/elk").mkdir(), "elk: this class has no training images"),
-        (lambda root: (root / "valid").mkdir(), "both val and valid"),
+        (lambda root: (root / "valid").mkdir(), "valid: could be the val split"),
         (lambda root: (root / "val/elk").symlink_to("gone"), "elk: links to gone"),
         (lambda root: (root / "val/cat/a.png").symlink_to("gone"), r"a\.png: cannot read"),
         (lambda root: put(root / "val/cat/a.heic", b"heic"), r"a\.heic: not an image"),
@@ -159,7 +160,7 @@ def test_faults(root, damage, message):
 
 def test_two_data_sets_are_not_read_as_two_classes(root):
     shutil.copytree(root, root.with_name("plants"))
-    with pytest.raises(InputError, match="several data sets; choose one of pets, plants"):
+    with pytest.raises(InputError, match=r"pets/val: .*choose another"):
         opened("folder", root.parent)
 
 
@@ -180,56 +181,68 @@ def test_validation_is_the_same_cached_or_not(root):
 @pytest.mark.parametrize(
     "names", [("training_set", "test_set"), ("TrainData", "seg-val"), ("TrainImages", "TestImages")]
 )
-def test_splits_under_other_names_are_not_taken_for_classes(tmp_path, names):
-    for name in names:
-        for kind in "cat", "dog":
-            put(tmp_path / "set" / name / kind / "0.png", png(PIXELS))
-    with pytest.raises(InputError, match=f"{names[0]} and {names[1]} look like splits"):
-        opened("folder", tmp_path / "set")
+def test_splits_under_other_names(tmp_path, names):
+    write_folders(tmp_path, " ".join(f"{name}/{kind}" for name in names for kind in "ab"))
+    data = opened("folder", tmp_path)
+    assert data.classes == ["a", "b"] and origins(data) == dict(
+        zip(("train", "val"), names, strict=True)
+    )
 
 
-def test_splits_inside_each_class_get_a_warning(tmp_path):
-    for name in "train", "val":
-        for kind in "train_station", "valley":
-            put(tmp_path / "set" / kind / name / "0.png", png(PIXELS))
-    with pytest.warns(UserWarning, match="pooled and divided anew"):
-        assert opened("folder", tmp_path / "set").classes == ["train_station", "valley"]
+def write_folders(root, folders):
+    draw = np.random.default_rng(0)
+    for folder in folders.split():
+        for index in range(2):
+            put(root / folder / f"{index}.png", png(draw.integers(256, size=(8, 8, 3), dtype="u1")))
+
+
+def origins(data):
+    return {name: Path(split.origin).name for name, split in data._splits.items()}
+
+
+def test_dev_validates_and_test_stays_unseen(tmp_path):
+    write_folders(tmp_path, "train/a train/b dev/a dev/b test/a test/b unused/a")
+    data = opened("folder", tmp_path)
+    assert origins(data) == {"train": "train", "val": "dev", "test": "test"}
+    assert data.notes == [f"left out: {tmp_path / 'unused'}"]
+
+
+def test_splits_inside_each_class_are_kept(tmp_path):
+    write_folders(tmp_path, "train_station/train train_station/val valley/train valley/val")
+    data = opened("folder", tmp_path)
+    expected = [Image.open(path).tobytes() for path in sorted(tmp_path.glob("*/val/*"))]
+    assert [image.tobytes() for image in data._splits["val"].sample(9)] == expected
+    assert data.classes == ["train_station", "valley"] and data.split_sizes["train"] == 4
 
 
 def test_a_broken_link_to_a_folder_of_images_is_named(tmp_path):
-    for name in "train", "val":
-        for kind in "cat", "dog":
-            put(tmp_path / "set" / name / kind / "0.png", png(PIXELS))
-    (tmp_path / "set/val/cat/more").symlink_to(tmp_path / "unmounted")
+    write_folders(tmp_path, "train/cat train/dog val/cat val/dog")
+    (tmp_path / "val/cat/more").symlink_to(tmp_path / "unmounted")
     with pytest.raises(InputError, match="cat/more: cannot read"):
-        opened("folder", tmp_path / "set")
+        opened("folder", tmp_path)
 
 
-def test_flat_splits_are_refused_but_not_classes_that_sound_like_them(tmp_path):
-    for name in "train_images", "test_images":
-        put(tmp_path / "flat" / name / "0.png", png(PIXELS))
-    with pytest.raises(InputError, match="look like splits"):
-        opened("folder", tmp_path / "flat")
-    names = ["cat", "dog", "test_tube", "train_station"]
-    for name in names:
-        for index in range(2):
-            put(tmp_path / "things" / name / f"{index}.png", png(PIXELS))
-    assert opened("folder", tmp_path / "things").classes == names
+def test_classes_may_sound_like_splits(tmp_path):
+    names = ["bullet_train", "cat", "dog", "test_tube", "train_station"]
+    write_folders(tmp_path, " ".join(names))
+    assert opened("folder", tmp_path).classes == names
 
 
 @pytest.mark.parametrize(
-    ("folders", "message"),
+    ("folders", "culprit", "splits", "classes"),
     [
-        ("train/a train/b dev/a dev/b test/a test/b", "is the test split.*not used: dev"),
-        ("train/a train/b dev/a dev/b", "held out of train.*not used: dev"),
-        ("images/a images/b masks/a masks/b", "the folders in images look like classes"),
-        ("a b flowers/a flowers/b", "the folders in flowers look like classes"),
-        ("a b c old/train/a old/train/b old/val/a", "taken from old.*not used: a, b, c"),
+        ("train_img test_img", "train_img", {"train": "."}, "test_img train_img"),
+        ("a b test", "test", {"train": "."}, "a b test"),
+        ("a b val/a val/b", "a", {"train": ".", "val": "val"}, "a b"),
+        ("train/a train/b later/a", "later", {"train": "train", "val": "later"}, "a b"),
+        ("train/a train/b/val", "train/b/val", {"train": "train"}, "a b"),
+        ("images/a images/b masks/a masks/b", "images", {"train": "images"}, "a b"),
+        ("a b flowers/a flowers/b", "flowers", {"train": "flowers"}, "a b"),
+        ("a b old/train/a old/train/b old/val/a", "old/val", {"train": "old/train"}, "a b"),
     ],
 )
-def test_a_doubtful_layout_gets_a_warning(tmp_path, folders, message):
-    for folder in folders.split():
-        for index in range(2):
-            put(tmp_path / "set" / folder / f"{index}.png", png(PIXELS))
-    with pytest.warns(UserWarning, match=message):
-        opened("folder", tmp_path / "set")
+def test_a_doubtful_layout_is_refused_until_declared(tmp_path, folders, culprit, splits, classes):
+    write_folders(tmp_path, folders)
+    with pytest.raises(InputError, match=rf"/{culprit}: .*--data\.splits"):
+        opened("folder", tmp_path)
+    assert opened("folder", tmp_path, splits=splits).classes == classes.split()

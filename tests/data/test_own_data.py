@@ -32,6 +32,10 @@ def found(root, **options):
     }
 
 
+def notes(root, **options):
+    return " ".join(opened("folder", root, **options).notes)
+
+
 def named(indices, names=NAMES):
     return {index: str(names[index]) for index in indices}
 
@@ -53,14 +57,12 @@ def table(header="image,label\n", row='{i}.png,"{name}"\n', indices=range(12), f
         table("id,breed\n", '{i},"{name}"\n'),
         table("id,label\n", '{i}.0,"{name}"\n'),
         table(",Label,File Name,width\n", '0,"{name}",images/{i}.PNG,8\n'),
-        table("path\tclass\r", "C:\\me\\images\\{i}.png\t{name}\r").encode("utf-16"),
+        table("path\tclass\r", "C:\\me\\images\\{i}.png\t{name}\r"),
         table("\ufeffsep=;\r\nMy pets;;\r\n;;\r\nimage;label;\r\n", " {i}.png ; {name};\r\n;;\r\n"),
         table(indices=[*reversed(range(12)), 3]),
-        table().encode("utf-16-le"),
-        table().encode("utf-32"),
-        table("image,label,note\n", '{i}.png,"{name}",?\n').encode().replace(b"?", b"\xe9"),
+        table().encode("utf-8-sig"),
     ],
-    ids=range(11),
+    ids=range(9),
 )
 def test_a_table_as_people_save_it(tmp_path, content):
     write_images(tmp_path / "images")
@@ -69,14 +71,21 @@ def test_a_table_as_people_save_it(tmp_path, content):
         assert found(tmp_path) == {"train": named(range(12))}
 
 
-@pytest.mark.parametrize(("header", "column"), [("", "2"), ("photo,animal\n", "animal")])
-def test_the_only_other_column_gives_the_labels_with_a_warning(tmp_path, header, column):
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-32"])
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding):
     write_images(tmp_path / "images")
-    put(tmp_path / "labels.csv", table(header))
-    with pytest.warns(UserWarning, match=f"the labels are taken from '{column}'"):
-        assert found(tmp_path) == {"train": named(range(12))}
-    with warnings.catch_warnings(action="error"):
-        assert found(tmp_path, label_column=column) == {"train": named(range(12))}
+    put(tmp_path / "labels.csv", table().encode(encoding))
+    with pytest.raises(InputError, match=r"labels\.csv: line [12]: .*data\.encoding"):
+        found(tmp_path)
+    assert found(tmp_path, encoding=encoding) == {"train": named(range(12))}
+
+
+def test_a_column_with_another_name_gives_the_labels_only_if_it_is_named(tmp_path):
+    write_images(tmp_path / "images")
+    put(tmp_path / "labels.csv", table("photo,animal\n"))
+    with pytest.raises(InputError, match=r"set data\.label_column to one of 'animal'"):
+        found(tmp_path)
+    assert found(tmp_path, label_column="animal") == {"train": named(range(12))}
 
 
 @pytest.mark.parametrize("name", ["labels.csv", "trainLabels.csv"])
@@ -86,10 +95,10 @@ def test_a_competition_whose_test_images_have_the_same_names(tmp_path, name):
     put(tmp_path / name, table("id,label\n", '{i},"{name}"\n', TRAIN))
     put(tmp_path / "sample_submission.csv", "id,label\n0,a\n")
     put(tmp_path / "test.csv", "id\n0\n")
-    with pytest.warns(UserWarning, match=r"test\.csv.*not used"):
-        assert found(tmp_path) == {"train": named(TRAIN)}
+    assert found(tmp_path) == {"train": named(TRAIN)}
+    assert "test.csv" in notes(tmp_path) and "sample_submission.csv" in notes(tmp_path)
     (tmp_path / "train/1.png").unlink()
-    with warnings.catch_warnings(action="ignore"), pytest.raises(InputError, match="line 3: the"):
+    with pytest.raises(InputError, match="line 3: the"):
         found(tmp_path)
 
 
@@ -120,8 +129,7 @@ def test_splits_from_a_column_or_from_two_tables(tmp_path):
     expected = {"train": named(TRAIN), "val": named(VAL)}
     assert found(tmp_path / "one") == found(tmp_path / "two", table="train.csv") == expected
     put(tmp_path / "two/val.csv", table(indices=range(7, 12)))
-    with pytest.raises(InputError, match=r"7\.png is in both the train and val splits"):
-        found(tmp_path / "two")
+    assert notes(tmp_path / "two") == "left out of val: 1 of 5 images, which are also trained on"
 
 
 def test_columns_can_be_named_and_numbers_sort_as_numbers(tmp_path):
@@ -145,7 +153,7 @@ def test_columns_can_be_named_and_numbers_sort_as_numbers(tmp_path):
         (table() + "3.png,\n", "line 14: has no label"),
         (table(row="{i}.png,{name}\n"), "line 4: has more cells"),
         (table() + '3.png,"a\n4.png,b\n', "line 15: unexpected end"),
-        (table().encode("latin-1"), "line 2: the label .* is not UTF-8"),
+        (table() + "3.png,caf\ufffd\n", "line 14: the label .* has lost a character"),
         (table("image,class,category\n", "{i}.png,a,b\n"), "'class' and 'category' could each"),
         (table("image,cat,dog\n", "{i}.png,0,1\n"), "no column of labels is recognised"),
         (table() + "3.png,#DIV/0!\n", "line 14: has no label"),
@@ -160,7 +168,7 @@ def test_a_doubtful_table_is_refused(tmp_path, content, cause):
         found(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["license_plates.csv", "readme.csv", "submissions.csv"])
+@pytest.mark.parametrize("name", ["license_plates.csv", "readme.csv"])
 def test_the_only_table_is_used_whatever_its_name(tmp_path, name):
     write_images(tmp_path / "images")
     put(tmp_path / name, table())
@@ -168,8 +176,7 @@ def test_the_only_table_is_used_whatever_its_name(tmp_path, name):
     with warnings.catch_warnings(action="error"):
         assert found(tmp_path) == {"train": named(range(12))}
     put(tmp_path / "test.csv", "id\n0\n")
-    with pytest.warns(UserWarning, match=r"test\.csv.*not used"):
-        assert found(tmp_path) == {"train": named(range(12))}
+    assert found(tmp_path) == {"train": named(range(12))}
 
 
 def test_arrays_and_the_tables_of_two_splits_may_be_named_like_a_licence(tmp_path):
@@ -183,17 +190,32 @@ def test_arrays_and_the_tables_of_two_splits_may_be_named_like_a_licence(tmp_pat
     assert found(tmp_path / "arrays") == {"train": named(range(12), NUMBERS)}
 
 
-@pytest.mark.parametrize(
-    ("name", "chosen"),
-    [("licenses.csv", None), ("test_submission.csv", None), ("test_submission.csv", "train.csv")],
-)
-def test_licences_and_predictions_yield_to_labels_with_a_warning(tmp_path, name, chosen):
+@pytest.mark.parametrize("chosen", [None, "train.csv"])
+def test_predictions_are_not_taken_for_the_labels_of_a_test(tmp_path, chosen):
     write_images(tmp_path / "train", TRAIN)
     write_images(tmp_path / "test", VAL)
     put(tmp_path / "train.csv", table(indices=TRAIN))
-    put(tmp_path / name, table(indices=VAL))
-    with pytest.warns(UserWarning, match=f"{name}: is not used"):
-        assert found(tmp_path, table=chosen) == {"train": named(TRAIN)}
+    put(tmp_path / "test_submission.csv", table(indices=VAL))
+    assert found(tmp_path, table=chosen) == {"train": named(TRAIN)}
+    assert "test_submission.csv" in notes(tmp_path, table=chosen)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("train.csv", table(indices=VAL), "is not among the training images"),
+        ("train.csv", table(row='val/{i}.png,"{name}"\n', indices=VAL), "among the training"),
+        ("dev.csv", table("image,label,split\n", "{i}.png,a,train\n"), "in a val table"),
+        ("val/train.csv", table(indices=VAL), "more than one split"),
+    ],
+    ids=range(4),
+)
+def test_what_is_named_for_evaluation_never_trains(tmp_path, name, content, cause):
+    write_images(tmp_path / "train", TRAIN)
+    write_images(tmp_path / "val", VAL)
+    put(tmp_path / name, content)
+    with pytest.raises(InputError, match=cause):
+        found(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -253,35 +275,41 @@ def test_an_error_carries_the_key_of_its_option(tmp_path, content, options, key)
 
 
 @pytest.mark.parametrize("labels", [("cat", "Cat"), ("a b", "a  b"), ("0", "\uff10")])
-def test_labels_that_look_alike_get_a_warning(tmp_path, labels):
+def test_labels_that_look_alike_are_refused_unless_they_are_meant(tmp_path, labels):
     write_images(tmp_path / "images")
     rows = "".join(f"{i}.png,{labels[i % 2]}\n" for i in range(12))
     put(tmp_path / "labels.csv", "image,label\n" + rows)
-    with pytest.warns(UserWarning, match="each spelling is a class of its own"):
-        assert opened("folder", tmp_path).classes == sorted(labels)
+    with pytest.raises(InputError, match=r"labels\.csv: .*differ only.*data\.exact_labels"):
+        found(tmp_path)
+    assert opened("folder", tmp_path, exact_labels=True).classes == sorted(labels)
 
 
-def test_images_without_a_row_get_a_warning(tmp_path):
+def test_images_without_a_row_are_counted(tmp_path):
     write_images(tmp_path / "images")
     put(tmp_path / "labels.csv", table(indices=TRAIN))
-    with pytest.warns(UserWarning, match=r"4 image\(s\) are in no table"):
-        assert found(tmp_path) == {"train": named(TRAIN)}
+    assert found(tmp_path) == {"train": named(TRAIN)} and "4 image(s) in no" in notes(tmp_path)
 
 
-def test_class_folders_win_over_a_table_until_it_is_named(tmp_path):
+def test_folders_and_a_table_that_disagree_are_refused_until_one_is_chosen(tmp_path):
     write_images(tmp_path / "part_1", TRAIN)
     write_images(tmp_path / "part_2", VAL)
     put(tmp_path / "metadata.csv", table())
-    with pytest.warns(UserWarning, match=r"metadata\.csv: is not used.*set data\.table"):
-        assert opened("folder", tmp_path).classes == ["part_1", "part_2"]
+    with pytest.raises(InputError, match=r"metadata\.csv: line 2: .*data\.table.*data\.splits"):
+        found(tmp_path)
+    assert opened("folder", tmp_path, splits={"train": "."}).classes == ["part_1", "part_2"]
     assert found(tmp_path, table="metadata.csv") == {"train": named(range(12))}
+    put(tmp_path / "metadata.csv", "image,label\n0.png,part_1\n")
+    assert opened("folder", tmp_path).classes == ["part_1", "part_2"]
+    put(tmp_path / "metadata.csv", "image,label,split\n0.png,part_1,test\n")
+    with pytest.raises(InputError, match="other classes or splits"):
+        found(tmp_path)
 
 
 @pytest.mark.parametrize("folder", ["", "images", "train"])
 def test_a_file_that_is_passed_over_is_named(tmp_path, folder):
     write_images(tmp_path / folder)
     put(tmp_path / "labels.xlsx", "")
-    with pytest.raises(InputError, match=r"Passed over: labels\.xlsx.*Adding a data set"):
+    with pytest.raises(InputError, match=r"Passed over: .*labels\.xlsx.*Adding a data set"):
         found(tmp_path)
 
 
@@ -312,12 +340,11 @@ def test_hugging_face_parquet(tmp_path):
     write_parquet(tmp_path / "data/train-00001-of-00002.parquet", range(5, 8), NUMBERS[5:8])
     write_parquet(tmp_path / "data/validation/0000.parquet", VAL, NUMBERS[8:])
     write_parquet(tmp_path / "data/test-00000-of-00001.parquet", VAL, [-1] * 4)
-    with pytest.warns(UserWarning, match="test-.*has no labels"):
-        assert found(tmp_path) == {"train": named(TRAIN), "val": named(VAL)}
+    assert found(tmp_path) == {"train": named(TRAIN), "val": named(VAL)}
+    assert "test-00000-of-00001.parquet, which has no labels" in notes(tmp_path)
     (tmp_path / "data/test-00000-of-00001.parquet").unlink()
     (tmp_path / "data/train-00001-of-00002.parquet").unlink()
-    with pytest.warns(UserWarning, match="has 2 files by this name, but 1 are used"):
-        found(tmp_path)
+    assert "the train split has 1 of its 2 files" in notes(tmp_path)
 
 
 def test_one_parquet_file_with_a_named_column(tmp_path):

@@ -104,18 +104,17 @@ def test_floats_outside_the_default_range_are_not_called_damaged():
         decoded(saved(Image.fromarray(values), "TIFF"), value_range=(0, 255))
 
 
-def test_collapsed_images_get_a_warning_with_their_range(tmp_path):
-    with pytest.warns(UserWarning, match=r"8 of 8 .* collapse.*value_range '\[0, 119\]'"):
-        dark = opened("folder", write_scans(tmp_path / "deep"))
-    with pytest.warns(UserWarning, match="collapse"):
+def test_collapsed_images_are_refused_with_their_range(tmp_path):
+    with pytest.raises(InputError, match=r"8 of 8 .* collapse.*value_range '\[0, 119\]'"):
+        opened("folder", write_scans(tmp_path / "deep"))
+    with pytest.raises(InputError, match="collapse"):
         opened("folder", tmp_path / "deep", value_range=(500, 900))
     with warnings.catch_warnings(action="error"):
         ranged = opened("folder", tmp_path / "deep", value_range=(0, 255))
         plain = opened("folder", write_scans(tmp_path / "plain", "uint8"))
         opened("folder", write_scans(tmp_path / "full", step=500))
-    assert dark.fingerprint != ranged.fingerprint == plain.fingerprint
-    with pytest.warns(UserWarning, match="changes none of the 8"):
-        opened("folder", tmp_path / "plain", value_range=(0, 119))
+    assert ranged.fingerprint == plain.fingerprint
+    assert "have 8 bits" in opened("folder", tmp_path / "plain", value_range=(0, 119)).notes[0]
 
 
 @pytest.mark.parametrize("values", [(3, 3), (1,), (0, float("inf")), "0-9"], ids=str)

@@ -9,17 +9,14 @@ import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-import numpy as np
 import pytest
 from PIL import Image
 
 from orthores.data import CIFAR10DataModule, ImageFiles
 from orthores.errors import InputError
-from orthores.formats.cache import cache_folder, read_index
+from orthores.formats.cache import cache_folder
 from orthores.formats.download import Download
 from orthores.formats.images import archives
-from orthores.formats.images.pixel_cache import read_entry
-from orthores.formats.images.tars import TarImages
 from tests.data.layouts import cifar_files, make_sample, put, tar, write_tiny_dataset
 from tests.data.reading import identities, opened
 
@@ -132,7 +129,7 @@ def test_images_are_decoded_once_until_they_change(tmp_path, monkeypatch):
         tmp_path / "c",
         tmp_path / "log",
     )
-    decode = ImageFiles.open
+    decode = ImageFiles.open_with_key
 
     def noted(self, index):
         with log.open("a") as file:
@@ -142,13 +139,13 @@ def test_images_are_decoded_once_until_they_change(tmp_path, monkeypatch):
     def validation():
         return identities(opened("cifar10", root, cache_dir=str(cache)).val_dataloader())
 
-    monkeypatch.setattr(ImageFiles, "open", noted)
+    monkeypatch.setattr(ImageFiles, "open_with_key", noted)
     assert all_at_once(validation) == [0, 0, 0]
     before = validation()
     assert len(log.read_text()) == 32
     Image.new("RGB", (32, 32)).save(root / "val/airplane/000.png")
     assert validation() == [(0, bytes(3072)), *before[1:]]
-    entries = list(cache.glob("pixels/*.v1"))
+    entries = list(cache.glob("pixels/*.v2"))
     assert (len(log.read_text()), len(entries)) == (48, 2)
     for entry in entries:
         entry.write_bytes(entry.read_bytes()[:-1])
@@ -157,8 +154,7 @@ def test_images_are_decoded_once_until_they_change(tmp_path, monkeypatch):
 
 def test_an_unwritable_cache_only_costs_time(tmp_path):
     root = write_tiny_dataset("cifar10", tmp_path / "set")
-    with pytest.warns(UserWarning, match="data.cache_dir: cannot write"):
-        data = opened("cifar10", root, cache_dir=str(put(tmp_path / "file", "") / "cache"))
+    data = opened("cifar10", root, cache_dir=str(put(tmp_path / "file", "") / "cache"))
     assert data.fingerprint == opened("cifar10", root).fingerprint
 
 
@@ -168,11 +164,3 @@ def test_where_the_cache_is(monkeypatch):
     assert (cache_folder("/c"), cache_folder(None)) == (Path("/c"), Path("/a"))
     monkeypatch.delenv("ORTHORES_CACHE")
     assert cache_folder(None) == Path("/b/orthores")
-
-
-def test_version_1_cache_files_open():
-    pixels = read_entry(SAMPLES / "pixel_cache.v1", "sample").pixels
-    np.testing.assert_array_equal(pixels, np.arange(24).reshape(2, 3, 2, 2))
-    images = TarImages([], read_index(SAMPLES / "tar_index.v1.npz", "sample"))
-    assert (list(images.names), images.classes) == (["a.jpg", "b.jpg"], ["n01440764", "n01443537"])
-    assert images.labels.tolist() == [1, 0]

@@ -38,7 +38,7 @@ def opened(name, root, **options):
 
 def ids_of(data, *splits):
     pieces = [
-        piece for split in splits or ("train", "val") for piece in data.splits[split].pieces()
+        piece for split in splits or ("train", "val") for piece in data._tokens(split).pieces()
     ]
     return np.concatenate(pieces).tolist()
 

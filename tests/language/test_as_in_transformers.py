@@ -49,10 +49,12 @@ def test_each_window_starts_with_the_tokenizers_first_token(frozen):
 
 def test_each_document_starts_with_it(tmp_path):
     tokenizer = write_byte_tokenizer(tmp_path / "hub", starts=True)
-    (tmp_path / "a.jsonl").write_text((json.dumps({"text": TEXT}) + "\n") * 2)
+    (tmp_path / "a.jsonl").write_text(
+        "".join(json.dumps({"text": t}) + "\n" for t in (TEXT, TEXT[::-1]))
+    )
     data = opened("text", tmp_path / "a.jsonl", tokenizer=str(tmp_path / "hub"))
-    document = tokenizer.encode(TEXT)
-    assert ids_of(data) == [*document, tokenizer.eos_token_id, *document]
+    first, second = map(tokenizer.encode, (TEXT, TEXT[::-1]))
+    assert ids_of(data) == [*first, tokenizer.eos_token_id, *second]
     assert data.batch_reader("train")[torch.arange(5).numpy()][0][:, 0].tolist() == [256] * 5
 
 
@@ -129,7 +131,7 @@ def test_experts_get_their_balancing_loss_in_training_alone():
 def test_bytes_are_those_of_the_text_or_are_not_counted(tmp_path, options, text, is_scored):
     write_byte_tokenizer(tmp_path / "hub", starts=True, **options)
     (tmp_path / "text").mkdir()
-    (tmp_path / "text/train.txt").write_text(TEXT)
+    (tmp_path / "text/train.txt").write_text(TEXT[::-1])
     (tmp_path / "text/val.txt").write_text(text, "utf-8")
     data = opened("text", tmp_path / "text", tokenizer=str(tmp_path / "hub"))
     windows = data.batch_reader("val")

@@ -211,7 +211,8 @@ def hub(tmp_path):
     config = transformers.GPT2Config(vocab_size=size + 3, n_positions=16, n_embd=16, n_layer=2)
     config.update({"n_head": 2, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.3})
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
-    (tmp_path / "a.jsonl").write_text((json.dumps({"text": prose(9)}) + "\n") * 30)
+    rows = [json.dumps({"text": prose(9, seed)}) for seed in range(30)]
+    (tmp_path / "a.jsonl").write_text("\n".join(rows))
     return folder
 
 
@@ -226,7 +227,7 @@ def test_a_pretrained_model_trains_with_its_tokenizer_and_outlives_its_source(
     assert main(["fit", *options, "--data.tokenizer=bytes", f"--run_dir={tmp_path / 'no'}"]) == 2
     assert "would misread" in capsys.readouterr().err
     fresh = orthores.create_model(f"hf/{hub}", pretrained=True, policy=Linear())
-    ids = np.array([*tokenizer.encode(prose(9)), 0] * 30)[:-1]
+    ids = np.concatenate([[*tokenizer.encode(prose(9, seed)), 0] for seed in range(30)])[:-1]
     ids = ids[int(0.9 * len(ids)) :].tolist()
     np.testing.assert_allclose(nats_of(fresh, ids), nats_of(stock, ids), atol=1e-5)
 

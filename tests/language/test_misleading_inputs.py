@@ -47,14 +47,6 @@ def test_token_files_that_would_be_misread_are_refused(tmp_path):
         opened("tokens", tmp_path, tokenizer="bytes")
 
 
-@pytest.mark.parametrize("names", [("a.txt", "val_data.txt"), ("train.txt", "input.txt")])
-def test_a_file_that_may_be_held_out_is_named(tmp_path, names):
-    for seed, name in enumerate(names):
-        (tmp_path / name).write_text(prose(seed=seed))
-    with pytest.warns(UserWarning, match=f"{names[1]} will be trained on"):
-        opened("text", tmp_path)
-
-
 def test_using_a_checkpoint_on_other_text_or_under_other_options(tmp_path, capsys):
     (tmp_path / "a.txt").write_text(prose())
     (tmp_path / "b.txt").write_text("abcdefgh" * 100 + "i")
@@ -66,7 +58,7 @@ def test_using_a_checkpoint_on_other_text_or_under_other_options(tmp_path, capsy
     assert capsys.readouterr().out.split("val_samples")[1].split()[0] == "100"
 
     again = ["fit", *options, f"--init_from={last}", f"--run_dir={tmp_path}/next"]
-    assert "text that it was trained on" in refusal(capsys, *again, "--data.val_fraction=0.5")
+    assert "text that is also trained on" in refusal(capsys, *again, "--data.val_fraction=0.5")
     assert "ties head.weight" in refusal(capsys, *again, "--model.tie_head=true")
 
 

@@ -20,8 +20,7 @@ from orthores.cli import main
 from orthores.data import ShakespeareDataModule, create_datamodule
 from orthores.errors import InputError
 from orthores.formats.download import Download
-from orthores.formats.text import token_cache
-from orthores.formats.text.documents import read_pieces
+from orthores.formats.text.documents import Reading, TextFile
 from orthores.formats.text.vocabulary import Subwords, named_vocabulary
 from tests.commands import output, refusal
 from tests.language.samples import TINY, ids_of, opened, prose, text_of, write_tokenizer
@@ -37,17 +36,24 @@ def json_lines(values, key="text"):
 
 @pytest.mark.parametrize("tokenizer", ["bytes", "characters"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_plain_text_however_it_was_saved(tmp_path, encoding, ending, tokenizer):
     (tmp_path / "a.txt").write_bytes(TEXT.replace("\n", ending).encode(encoding))
     assert text_of(opened("text", tmp_path / "a.txt", tokenizer=tokenizer)) == TEXT
 
 
-def test_invalid_bytes_are_replaced_and_counted_on_every_opening(tmp_path):
-    (tmp_path / "a.txt").write_bytes(b"caf\xe9 " + TEXT.encode() + b"\xff")
-    for _ in range(2):
-        with pytest.warns(UserWarning, match=r"a\.txt: 2 character"):
-            assert text_of(opened("text", tmp_path)) == f"caf\ufffd {TEXT}\ufffd"
+@pytest.mark.parametrize("suffix", [".txt", ".jsonl", ".csv"])
+@pytest.mark.parametrize(
+    ("encoding", "line"), [("cp1252", 3), ("utf-16", 1), ("utf-16-le", "[13]")]
+)
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, suffix, encoding, line):
+    rows = ["plain", "words", "un café " * 20]
+    lines = {".jsonl": [f'{{"text": "{row}"}}' for row in rows], ".csv": ["text", *rows[1:]]}
+    path = tmp_path / f"a{suffix}"
+    path.write_bytes("\n".join(lines.get(suffix, rows)).encode(encoding))
+    with pytest.raises(InputError, match=rf"a\{suffix}: line {line}: .*data\.encoding"):
+        opened("text", tmp_path)
+    assert text_of(opened("text", tmp_path, encoding=encoding)).endswith(rows[-1])
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.parquet"])
@@ -62,28 +68,48 @@ def test_a_replacement_character_that_the_text_holds_is_valid(tmp_path, name):
 
 
 @pytest.mark.parametrize(("encoding", "cut"), [("utf-8", b"\xe2\x82"), ("utf-16", b"a")])
-def test_a_cut_character_is_one_replacement(tmp_path, encoding, cut):
-    (tmp_path / "a.txt").write_bytes(f"{TEXT}\ufffd".encode(encoding) + cut)
-    with pytest.warns(UserWarning, match=r"a\.txt: 1 character"):
-        assert text_of(opened("text", tmp_path)) == f"{TEXT}\ufffd\ufffd"
+def test_a_cut_character_is_refused(tmp_path, encoding, cut):
+    (tmp_path / "a.txt").write_bytes(TEXT.encode(encoding) + cut)
+    with pytest.raises(InputError, match=rf"a\.txt: line {TEXT.count(chr(10)) + 1}: "):
+        opened("text", tmp_path, encoding=encoding)
+
+
+def write_texts(root, names):
+    for seed, name in enumerate(names):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(prose(40, seed), "utf-8")
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "use"),
+    ("first", "second"),
     [
-        ("train/train.txt", "train/val.txt", "trained on"),
-        ("train/a.txt", "train/dev/a.txt", "trained on"),
-        ("training.txt", "testing.txt", "trained on"),
-        ("a.txt", "testSet.txt", "trained on"),
-        ("a.txt", "val/train.txt", "in the val split"),
+        ("train/train.txt", "train/val.txt"),
+        ("train/a.txt", "train/dev/a.txt"),
+        ("a.txt", "val/train.txt"),
+        ("a.txt", "val_clean.txt"),
+        ("train.txt", "input.txt"),
     ],
 )
-def test_a_file_whose_name_speaks_of_another_split_is_named(tmp_path, first, second, use):
-    for name in first, second:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(TEXT, "utf-8")
-    with pytest.warns(UserWarning, match=f"{second} will be {use};"):
+def test_a_file_whose_split_is_in_doubt_is_refused_until_it_is_declared(tmp_path, first, second):
+    write_texts(tmp_path, [first, second])
+    with pytest.raises(InputError, match=rf"{second}: .*--data\.splits"):
         opened("text", tmp_path)
+    data = opened("text", tmp_path, splits={"train": "**/*.txt", "val": second})
+    assert [text_of(data, split) for split in ("train", "val")] == DOCUMENTS[:2]
+
+
+@pytest.mark.parametrize(
+    ("splits", "message"),
+    [
+        ({"dev": "a.txt"}, "the splits are train, val and test"),
+        ({"train": "c*"}, "nothing in .* matches 'c\\*'"),
+        ({"train": "a.txt", "val": "b.txt", "test": "b*"}, "is in both val and test"),
+    ],
+)
+def test_bad_declared_splits(tmp_path, splits, message):
+    write_texts(tmp_path, ["a.txt", "b.txt"])
+    with pytest.raises(InputError, match=message):
+        opened("text", tmp_path, splits=splits)
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json.gz", "a.parquet", "folder"])
@@ -104,8 +130,8 @@ def test_documents_are_joined_and_empty_ones_skipped(tmp_path, name):
 
 def test_half_a_surrogate_pair_in_json(tmp_path):
     (tmp_path / "a.jsonl").write_text(json_lines([f"\ud83d{TEXT}"], "body"))
-    with pytest.warns(UserWarning, match="1 character"):
-        assert text_of(opened("text", tmp_path, column="body")) == f"\ufffd{TEXT}"
+    with pytest.raises(InputError, match=r"a\.jsonl: .*surrogates"):
+        opened("text", tmp_path, column="body")
 
 
 @pytest.mark.parametrize(
@@ -113,8 +139,10 @@ def test_half_a_surrogate_pair_in_json(tmp_path):
     [
         ("train.txt", "val.txt", "test.txt"),
         ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"),
-        ("train/test.txt", "validation/a.txt", "test/a.txt"),
-        ("the_test_of_time.txt", "data/validation-00000-of-00001.txt", "TEST_1.TXT"),
+        ("train/the_test_of_time.txt", "validation/a.txt", "test/a.txt"),
+        ("train.txt", "dev.txt", "test.txt"),
+        ("training.txt", "eval_set.txt", "testSet.txt"),
+        ("a.txt", "data/validation-00000-of-00001.txt", "TEST_1.TXT"),
     ],
 )
 def test_files_are_split_by_name(tmp_path, names):
@@ -126,7 +154,7 @@ def test_files_are_split_by_name(tmp_path, names):
 
 
 def test_a_tokenizer_gives_its_own_tokens_for_a_text_of_many_pieces(tmp_path):
-    tokenizer, long = write_tokenizer(tmp_path / "tokenizer"), prose(40_000)
+    tokenizer, long = write_tokenizer(tmp_path / "tokenizer"), prose(40_000, 1)
     (tmp_path / "a.txt").write_text(long, "utf-8")
     (tmp_path / "b.jsonl").write_text(json_lines([TEXT]))
     data = opened("text", tmp_path, tokenizer=str(tmp_path / "tokenizer"))
@@ -150,8 +178,8 @@ def test_bytes_are_counted_for_sentencepiece_and_not_for_a_lossy_tokenizer():
 
 
 def test_text_is_tokenised_once_until_it_or_the_cache_changes(tmp_path, monkeypatch):
-    reads, read = [], token_cache.read_pieces
-    monkeypatch.setattr(token_cache, "read_pieces", lambda *a: reads.append(1) or read(*a))
+    reads, read = [], TextFile.pieces
+    monkeypatch.setattr(TextFile, "pieces", lambda *a: reads.append(1) or read(*a))
     path, cache = tmp_path / "a.txt", tmp_path / "cache"
     path.write_text(TEXT, "utf-8")
     first, second = (opened("text", path, cache_dir=str(cache)) for _ in range(2))
@@ -167,8 +195,8 @@ def test_text_is_tokenised_once_until_it_or_the_cache_changes(tmp_path, monkeypa
     [
         ("a.txt", b"Too short.", "is too short; its train split has 9 token(s)"),
         ("a.txt", b"", "is too short"),
-        ("a.bin", b"".join(bytes([i % 65, 0]) for i in range(1, 999)), "is not text"),
-        ("a.zip", gzip.compress(TEXT.encode()), "is not text"),
+        ("a.bin", b"".join(bytes([i % 65, 0]) for i in range(1, 999)), "line 1: is not text"),
+        ("a.zip", gzip.compress(TEXT.encode()), "is a container"),
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2: has no column 'text', only ['body']"),
         ("a.jsonl", b'\n{"text": "a', "line 2: is not valid JSON"),
         ("a.jsonl", b'{"text": ["a"]}', "line 1: text must be text, not list"),
@@ -221,7 +249,7 @@ def test_rows_can_be_the_lines_of_one_text(tmp_path):
 def test_one_long_record_is_read_in_pieces_and_has_the_tokens_of_the_whole(tmp_path):
     tokenizer, text = write_tokenizer(tmp_path / "hub"), prose(60_000)
     (tmp_path / "a.jsonl").write_text(json_lines([text]))
-    pieces = [piece.text for piece in read_pieces(tmp_path / "a.jsonl", "text")]
+    pieces = [piece.text for piece in TextFile(Reading(), tmp_path / "a.jsonl").pieces()]
     assert "".join(pieces) == text and max(map(len, pieces)) < len(text) / 2
     data = opened("text", tmp_path / "a.jsonl", tokenizer=str(tmp_path / "hub"))
     assert ids_of(data) == tokenizer.encode(text)
@@ -240,23 +268,20 @@ def test_a_damaged_cache_is_made_again(tmp_path):
 def test_a_container_is_not_read_as_text(tmp_path, name):
     with zipfile.ZipFile(tmp_path / name, "w") as archive:
         archive.writestr("book.txt", TEXT)
-    with pytest.raises(InputError, match=f"{name}: .* container"):
+    with pytest.raises(InputError, match=f"{name}: .*(container|not text)"):
         opened("text", tmp_path / name)
 
 
 @pytest.mark.parametrize("option", ["column=body", "join_rows=true", "val_fraction=0.3"])
 def test_an_option_without_effect_is_refused(tmp_path, capsys, option):
-    for name in "train.txt", "val.txt":
-        (tmp_path / name).write_text(TEXT, "utf-8")
+    write_texts(tmp_path, ["train.txt", "val.txt"])
     command = "check-data", *TINY, "--data.name=text", f"--data.root={tmp_path}"
     assert "would have no effect" in refusal(capsys, *command, f"--data.{option}")
 
 
 @pytest.mark.parametrize("command", ["check-data", "fit"])
 def test_each_file_is_accounted_for(tmp_path, capsys, command):
-    (text := tmp_path / "text").mkdir()
-    for name in "train.txt", "valid.txt", "test.txt", "notes.log":
-        (text / name).write_text(TEXT, "utf-8")
+    write_texts(text := tmp_path / "text", ["train.txt", "valid.txt", "test.txt", "notes.log"])
     options = "--data.name=text", f"--data.root={text}", f"--run_dir={tmp_path / 'run'}"
     lines = output(capsys, command, *TINY, *options).splitlines()
     uses = {"train": "train.txt", "val": "valid.txt", "test": "test.txt", "left out": "notes.log"}
@@ -303,15 +328,23 @@ def test_shakespeare_is_downloaded_once_and_checked(tmp_path, monkeypatch):
             server.shutdown()
     assert text_of(ShakespeareDataModule(**options)) == TEXT
     served.write_text(JOINED, "utf-8")
-    with pytest.warns(UserWarning, match="differs from the published"):
-        assert not ShakespeareDataModule(str(served), **options).open_splits().is_complete
+    with pytest.raises(InputError, match="is not the published"):
+        ShakespeareDataModule(str(served), **options).open_splits()
+    served.write_text(TEXT, "utf-8-sig", newline="\r\n")
+    assert ShakespeareDataModule(str(served), **options).open_splits().is_complete
 
 
-@pytest.mark.filterwarnings("ignore:.*differs from the published")
 def test_shakespeares_sizes_are_known_without_it(tmp_path):
     alphabet = "\n" + "".join(map(chr, range(48, 112)))
     (tmp_path / "a.txt").write_text((alphabet * 20_000)[:1_115_394])
-    data = ShakespeareDataModule(str(tmp_path), context=64)
+    data = create_datamodule("text", root=str(tmp_path), context=64, tokenizer="characters")
     found, expected = data.open_splits(), ShakespeareDataModule(context=64).expected_summary()
     assert (found.facts, found.sizes) == (expected.facts, expected.sizes)
     assert len(data.splits["train"]) == 1_003_854
+
+
+@pytest.mark.parametrize("title", ["", "My reviews\n\n", "sep=;\n"])
+def test_a_title_above_the_header_of_a_table(tmp_path, title):
+    table = pd.DataFrame({"id": range(3), "text": DOCUMENTS}).to_csv(sep=";", index=False)
+    (tmp_path / "a.csv").write_text(title + table, "utf-8")
+    assert text_of(opened("text", tmp_path)) == JOINED

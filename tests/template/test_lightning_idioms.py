@@ -138,9 +138,10 @@ class OwnValLoader(mine.Waves):
         return DataLoader(self.dataset("val"), 2)
 
 
-def test_a_validation_loader_of_your_own_is_scored_whole(tmp_path):
-    with pytest.warns(UserWarning, match="val_dataloader is your own"):
-        assert fit(tmp_path, *with_class("data.name", "OwnValLoader"))["val_samples"] == 21
+def test_a_validation_loader_of_your_own_is_scored_whole_and_on_one_rank_only(tmp_path, capsys):
+    command = with_class("data.name", "OwnValLoader")
+    assert fit(tmp_path, *command)["val_samples"] == 21
+    assert "gives other batches" in refusal(capsys, "describe", *command, "--trainer.devices=2")
 
 
 class Frozen(mine.Net):

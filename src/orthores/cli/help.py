@@ -46,7 +46,7 @@ _CHOICES = {
     "model.policy": f"The residual rule: {', '.join(SHIPPED)}, {_OWN}. Set its options as "
     "--model.policy.p 0.3; --model.policy.help explains them all. Naming a policy drops the "
     "options given before. The default is Orthogonal.",
-    "data.name": f"{', '.join(DATA_SETS)}, {_OWN} DataModule. The default is "
+    "data.name": f"{', '.join(DATA_SETS)}, hub/NAME, {_OWN} DataModule. The default is "
     f"{SELECTORS['data.name']}.",
     "task": f"{', '.join(TASKS)}, {_OWN} Task. By default the data picks it.",
     "optimizer": "Any torch optimizer, by name or class path; AdamW by default. Set its options as "

@@ -27,7 +27,7 @@ _FORMULA = re.compile(r"(?![-+]\d+$)\s*[-+=@]")
 def main(args: list[str]) -> int:
     parser = Arguments("predict", "Print each image's likeliest classes, as tab-separated rows.")
     add = parser.add_argument
-    add("images", nargs="*", help="image files or folders; without any, the run's test split")
+    add("images", nargs="*", help="image files or folders; without any, the run's held-out ones")
     add("--ckpt_path", type=Path, required=True, help="a checkpoint, or an export's folder")
     add("--top_k", type=int, default=5, help="classes to print for each image (default: 5)")
     add("--batch_size", type=int, default=64, help="images at a time (default: 64)")
@@ -45,12 +45,12 @@ def main(args: list[str]) -> int:
         if getattr(options, name) < 1:
             raise InputError(f"--{name} must be 1 or more, not {getattr(options, name)}")
     if options.value_range and not options.images:
-        raise InputError("--value_range is for image files; the test split keeps the run's range")
+        raise InputError("--value_range is for image files; the run's own images keep its range")
     device = options.device
     paths = find_images(options.images) if options.images else None
     net: Any = load(options.ckpt_path, policy=options.policy).to(device, torch.float32)
     if paths is None:
-        batches = _test_split(options.ckpt_path, options.batch_size)
+        batches = _own_split(options.ckpt_path, options.batch_size)
     elif preprocessing := getattr(net, "preprocessing", None):
         if options.value_range:
             preprocessing = preprocessing | {"value_range": options.value_range}
@@ -88,14 +88,15 @@ def _files(paths: list[Path], preprocessing: dict[str, Any], batch_size: int) ->
         yield [str(path) for path in batch], load_for_prediction(batch, preprocessing)
 
 
-def _test_split(path: Path, batch_size: int) -> Batches:
+def _own_split(path: Path, batch_size: int) -> Batches:
     if path.is_dir():
         raise InputError(f"{path}: an export names no data set; give image files or a folder")
     opened = open_checkpoint(path, as_flags({"data.batch_size": batch_size}), "predict")
-    data, done = opened.open_data("test")[0], 0
+    data, done = opened.open_data("validate")[0], 0
     if not isinstance(data, ImageDataModule):
         raise InputError(f"{path}: predict names the classes of images; use orthores.load")
-    for batch in data.test_dataloader():
+    split = "test" if data.split_sizes["test"] else "val"
+    for batch in data.whole_loader(split):
         images, _ = data.on_after_batch_transfer(batch)
-        yield [f"test/{done + index}" for index in range(len(images))], images
+        yield [f"{split}/{done + index}" for index in range(len(images))], images
         done += len(images)

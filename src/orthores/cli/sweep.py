@@ -15,13 +15,15 @@ from orthores.cli.arguments import Arguments
 from orthores.cli.report import report_on, tolerate_any_text
 from orthores.config.identity import OF_THE_DATA, OF_THE_DEVICES
 from orthores.config.layers import read_arguments
-from orthores.data.factory import build_data
 from orthores.errors import InputError
 from orthores.formats.cache import file_digest
 from orthores.runs.budget import backbone_size
+from orthores.runs.config import RunConfig
 from orthores.runs.configuring import read_config
 from orthores.runs.dependencies import Dependencies
-from orthores.runs.experiment import Experiment, build_experiment
+from orthores.runs.experiment import Experiment, build_experiment, data_for_network
+from orthores.runs.scoring import memory_of, refuse_validated
+from orthores.storage.checkpoint import read_checkpoint
 from orthores.storage.sweep_file import SWEEP_FILE
 from orthores.studies import slurm
 from orthores.studies.evaluating import evaluations
@@ -156,9 +158,19 @@ def _check_evaluations(plan: Plan, load_data: bool) -> None:
             for run in {run.cell.name: run for run in plan.runs}.values():
                 config = read_config(read_arguments([*run.args, *flags]))
                 if load_data and not flags:  # other data is read as the weights will ask
-                    build_data(config.data, run.seed).open_splits("test")
+                    _check_test_split(config)
         except InputError as error:
             raise InputError(f"{plan.study.path}: {command}: {error}") from error
+
+
+def _check_test_split(config: RunConfig) -> None:
+    experiment = build_experiment(config, weights=False)
+    data = data_for_network(experiment.config)
+    tested = data.open_splits("test")
+    refuse_validated(tested, experiment.summary.basis, config.data.name)
+    if config.init_from and Path(config.init_from).expanduser().is_file():
+        start = read_checkpoint(Path(config.init_from).expanduser(), mapped=True)
+        data.leave_out_seen(memory_of(start), "test")
 
 
 def _parser() -> Arguments:

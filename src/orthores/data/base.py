@@ -1,6 +1,5 @@
 """The DataModule that every data set builds on. A set says what its examples are."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,6 +15,7 @@ from orthores.data.batch_loader import BatchLoader, spare_cores
 from orthores.data.examples import ExampleBatches, made_examples
 from orthores.data.plan import BatchLimits, BatchOptions, BatchPlan, make_plan
 from orthores.data.samplers import EvalSampler, TrainSampler, spread_indices, stored_order
+from orthores.data.seen import History
 from orthores.data.summary import DataCheck, DataSummary, TrainedOn, summary_of
 from orthores.errors import InputError
 from orthores.seeds import fixed_randomness
@@ -31,6 +31,7 @@ class DataModule(LightningDataModule):
     default_task: ClassVar[str | None] = None  # a task's name or import path
     fact_names: ClassVar[tuple[str, ...]] = ()  # lets `--help` leave out what `facts` will give
     default_root: ClassVar[str | None] = None
+    takes_root: ClassVar[bool] = True  # a set that does not refuses `data.root`
     is_published: ClassVar[bool] = False  # `describe` then uses `expected_summary`
     unit = "examples"  # what the speed counts
     units_per_example = 1
@@ -40,7 +41,10 @@ class DataModule(LightningDataModule):
         super().__init__()
         self.options = BatchOptions(**options)
         self.plan: BatchPlan | None = None
+        self.notes: list[str] = []  # for a command to print, such as what is left out
         self._datasets: dict[str, Any] = {}
+        self._history = History()  # of the weights that the run starts from
+        self._scored: TrainedOn | None = None
 
     def dataset(self, split: str) -> Dataset[Any]:
         """The examples of `train`, `val` or `test`. It is called once for each."""
@@ -69,6 +73,10 @@ class DataModule(LightningDataModule):
     def has_same_targets(self, memory: Mapping[str, Any]) -> bool:
         """Whether a head trained with this `memory` still fits. `init_from` asks."""
         return True
+
+    def leave_out_seen(self, memory: Mapping[str, Any], stage: str) -> list[str]:
+        """Score nothing that weights with this `memory` have seen. Returns a line for each kind."""
+        return []
 
     # From examples to batches. A set that reads whole batches at once overrides the first three.
 
@@ -138,6 +146,9 @@ class DataModule(LightningDataModule):
         self.recall(trained.memory)
         summary = self.open_splits(stage)
         self.check_memory(trained.memory)
+        if notes := self.leave_out_seen(trained.memory, stage):
+            summary = self.data_summary(stage)
+            summary = replace(summary, notes=(*summary.notes, *notes))
         for name in sorted(summary.facts.keys() & trained.architecture.keys()):
             if summary.facts[name] != trained.architecture[name]:
                 raise InputError(
@@ -149,6 +160,10 @@ class DataModule(LightningDataModule):
     def data_summary(self, stage: str) -> DataSummary:
         splits = {name: self._dataset(name) for name in splits_of(stage)}
         return summary_of(self.facts(), splits, self.fixed_batch(2, [*splits][-1]))
+
+    def options_for_length(self, steps: int) -> dict[str, Any]:
+        """The options under which a stream gives this many steps, unless they are set already."""
+        return {}
 
     def expected_summary(self) -> DataSummary | None:
         """The summary for a check that opens no data, or None if only opening it tells."""
@@ -178,23 +193,31 @@ class DataModule(LightningDataModule):
         )
         return self.plan
 
+    def refuse_unused_root(self, root: object) -> None:
+        if root is not None and not self.takes_root:
+            raise InputError(
+                "data.root would have no effect, since this set has a place of its own; for your "
+                "own data, add --data.name folder or --data.name text"
+            )
+
     def check_own_loaders(self) -> None:
         """A loader of a subclass's own knows nothing of the plan."""
         for name in "train_dataloader", "val_dataloader":
             if not is_overridden(name, self, DataModule):
                 continue
-            loader, where = getattr(self, name)(), f"{type(self).__name__}.{name}"
+            loader = getattr(self, name)()
             if isinstance(loader, BatchLoader):
                 continue
-            if name == "train_dataloader" and len(loader) != len(DataModule.train_dataloader(self)):
+            is_shared = self.plan is not None and self.plan.world_size > 1
+            is_training = name == "train_dataloader"
+            if is_shared or (is_training and len(loader) != len(DataModule.train_dataloader(self))):
                 raise InputError(
-                    f"data.name: {where} gives other batches than data.batch_size and the devices "
-                    "make; remove it, or subclass LightningDataModule to keep your own loaders"
+                    f"data.name: {type(self).__name__}.{name} gives other batches than "
+                    "data.batch_size and the devices make; remove it, or subclass "
+                    "LightningDataModule to keep your own loaders"
                 )
-            warnings.warn(
-                f"{where} is your own, so resuming and sharing between ranks are up to it",
-                stacklevel=2,
-            )
+            if is_training:
+                self.notes.append(f"{name} is your own, so a continued run gets other batches.")
 
     def _dataset(self, split: str) -> Any:
         if split not in self._datasets:
@@ -270,3 +293,18 @@ def _as_trainer_runs(plan: BatchPlan, accumulation: int, limit: int | float) -> 
 def splits_of(stage: str) -> list[str]:
     """Those that a stage reads. The last is the one that it scores."""
     return {"fit": ["train", "val"], "test": ["test"]}.get(stage, ["val"])
+
+
+def no_test_split(origin: object) -> InputError:
+    return InputError(
+        f"{origin}: has no test split but the one that validates, and that chooses the checkpoint; "
+        "add a test split, or train with --data.holdout 0.1 to keep this one unseen"
+    )
+
+
+def nothing_to_score(origin: object, split: str, examples: str, use: str) -> InputError:
+    return InputError(
+        f"{origin}: all {examples} of the {split} split are also {use}, so none can be scored; "
+        "give other examples, or leave data.holdout, data.val_fraction and data.split_seed as "
+        "they were in training"
+    )

@@ -69,7 +69,7 @@ class _ErrorsAsValues(Dataset[Any]):
             return InputError(str(error))
 
 
-def _unchanged(batch: Any) -> Any:
+def unchanged(batch: Any) -> Any:
     return batch
 
 
@@ -87,7 +87,7 @@ class BatchLoader(DataLoader[Any]):
             _ErrorsAsValues(batches),
             sampler=sampler,
             batch_size=None,
-            collate_fn=_unchanged,
+            collate_fn=unchanged,
             num_workers=workers,
             persistent_workers=workers > 0,
             multiprocessing_context=context,

@@ -1,29 +1,50 @@
 """What a run can learn of a plain LightningDataModule, which tells only through its loaders."""
 
 import math
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from lightning_utilities import apply_to_collection
+from lightning_utilities import apply_to_collection, is_overridden
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from orthores.data.base import DataModule, outside_training, splits_of
+from orthores.data.batch_loader import unchanged
+from orthores.data.examples import ExampleBatches
 from orthores.data.plan import BatchLimits, BatchPlan
 from orthores.data.summary import DataSummary, summary_of
 from orthores.errors import InputError
+from orthores.formats.split_names import SPLITS
 from orthores.seeds import fixed_randomness
 
 _WHAT_IT_GIVES_UP = (
     "is a plain LightningDataModule, so its loaders decide the batches: a continued run does not "
-    "repeat an unbroken one, the global batch grows with the devices and the accumulation, and on "
-    "several ranks some validation examples may count twice. Subclass orthores.data.DataModule to "
-    "keep these."
+    "repeat an unbroken one, and the global batch grows with the devices and the accumulation. "
+    "Subclass orthores.data.DataModule to avoid both."
 )
+
+
+class SharedBatches(DistributedSampler[Any]):
+    """One rank's share of the batches that a single process would score.
+
+    Lightning leaves a DistributedSampler as it is. Its own repeats examples to even the ranks.
+    """
+
+    def __init__(self, batches: list[list[int]], world_size: int, rank: int) -> None:
+        super().__init__(batches, world_size, rank, shuffle=False)  # type: ignore[arg-type]
+        self._batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return (np.array(self._batches[index]) for index in super().__iter__())
+
+    def is_filler(self, batch_index: int) -> bool:
+        return batch_index * self.num_replicas + self.rank >= len(self._batches)
 
 
 class PlainData(DataModule):
@@ -34,6 +55,38 @@ class PlainData(DataModule):
     def __init__(self, module: LightningDataModule) -> None:
         super().__init__()
         self.module = module
+        self._loaders = {name: getattr(module, f"{name}_dataloader") for name in SPLITS}
+
+    def share_scoring(self) -> None:
+        """The Trainer asks the module itself, so our loaders take the place of its own."""
+        for split in "val", "test":
+            if is_overridden(f"{split}_dataloader", self.module, LightningDataModule):
+                setattr(self.module, f"{split}_dataloader", partial(self._scored_loader, split))
+
+    def _scored_loader(self, split: str) -> DataLoader[Any]:
+        loader, trainer = self.whole_loader(split), self.module.trainer
+        if trainer is None or trainer.world_size == 1:
+            return loader
+        if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+            raise InputError(
+                f"data.name: on several ranks, {type(self.module).__name__}.{split}_dataloader "
+                "needs a map-style Dataset and a batch size, so that each example counts once"
+            )
+        batches = loader.batch_sampler
+        if isinstance(loader.sampler, DistributedSampler):
+            rows = range(len(loader.dataset))  # type: ignore[arg-type]
+            batches = BatchSampler(rows, loader.batch_size or 1, loader.drop_last)
+        with fixed_randomness("batches"):  # every rank must draw the same
+            sampler = SharedBatches(list(batches), trainer.world_size, trainer.global_rank)
+        return DataLoader(
+            ExampleBatches(loader.dataset, loader.collate_fn, 0),
+            batch_size=None,
+            sampler=sampler,
+            collate_fn=unchanged,
+            num_workers=loader.num_workers,
+            worker_init_fn=loader.worker_init_fn,
+            pin_memory=loader.pin_memory,
+        )
 
     def for_trainer(self) -> LightningDataModule:
         return self.module
@@ -88,7 +141,7 @@ class PlainData(DataModule):
     def whole_loader(self, split: str) -> DataLoader[Any]:
         where = f"{type(self.module).__name__}.{split}_dataloader"
         try:
-            loader = getattr(self.module, f"{split}_dataloader")()
+            loader = self._loaders[split]()
         except MisconfigurationException as error:
             raise InputError(f"data.name: {where} is needed, and is not defined") from error
         if not isinstance(loader, DataLoader):

@@ -78,12 +78,12 @@ def summary_of(
     for name, examples in splits.items():
         indices = spread_indices(len(examples), _SAMPLED_EXAMPLES)
         parts = list(_content(ExampleBatches(examples, list, 0)[indices]))
-        sample = b"".join([f"{name} {len(examples)}".encode(), *filter(None, parts)])
-        fingerprint.update(sample)
+        sample = b"".join([f" {len(examples)}".encode(), *filter(None, parts)])
+        fingerprint.update(name.encode() + sample)
         is_readable &= None not in parts
         contents.append(_whole_digest(examples, len(sample) // _SAMPLED_EXAMPLES + 1))
         if name != "train" and None not in parts:
-            basis = {"validation": checksum(sample), "validation_content": contents[-1]}
+            basis = {"validation": checksum(b"val" + sample), "validation_content": contents[-1]}
     return DataSummary(
         facts=plain,
         sizes={name: len(examples) for name, examples in splits.items()},

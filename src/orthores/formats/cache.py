@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -26,6 +26,15 @@ def cache_folder(chosen: str | None) -> Path:
 
 def entry_name(*parts: object) -> str:
     return hashlib.sha256(os.fsencode("\0".join(map(str, parts)))).hexdigest()[:24]
+
+
+def key_of(content: bytes | memoryview) -> bytes:
+    """Eight bytes that tell one example from all others."""
+    return hashlib.sha256(content).digest()[:8]
+
+
+def as_keys(keys: Iterable[bytes]) -> np.ndarray:
+    return np.frombuffer(b"".join(keys), "<i8")
 
 
 @contextmanager
@@ -74,17 +83,10 @@ def read_index(path: Path, stamp: str) -> Index | None:
                 return None
             if (stored["format_version"], stored["source"]) != (_INDEX_VERSION, stamp):
                 return None
-            # Damage to the zip's directory can hide a member. The first indexes were all of tars.
-            keys = stored.get("keys", ("places", "names", "classes", "labels"))
-            return {str(key): stored[key] for key in keys}
+            # Damage to the zip's directory can hide a member.
+            return {str(key): stored[key] for key in stored["keys"]}
     except Exception:  # zipfile and NumPy raise many types for damaged bytes
         return None
-
-
-def cached_digest(cache: Path, stamp: str, compute: Callable[[], str]) -> str:
-    """A digest that is slow to compute, and that stays the same while `stamp` does."""
-    index = cached_index(index_path(cache, stamp), stamp, lambda: {"digest": np.array(compute())})
-    return str(index["digest"])
 
 
 def file_digest(path: Path) -> str:
@@ -93,4 +95,5 @@ def file_digest(path: Path) -> str:
     if status.st_size < _SMALL_FILE_BYTES:
         return file_checksum(path)
     stamp = entry_name(path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return cached_digest(cache_folder(None), stamp, lambda: file_checksum(path))
+    place = index_path(cache_folder(None), stamp)
+    return str(cached_index(place, stamp, lambda: {"sum": np.array(file_checksum(path))})["sum"])

@@ -4,6 +4,7 @@ import hashlib
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from PIL import Image
 from orthores.errors import InputError
 
 MAX_FILE_BYTES = 1 << 30
+NAMES_SHOWN = 12
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "lost+found"}
 # Some of these Pillow cannot read. They are listed so that they fail by name and never vanish.
 _IMAGE_SUFFIXES = {
@@ -121,6 +123,14 @@ def images_in(folder: Path) -> list[str]:
     return [entry.path for entry in _entries(folder) if not entry.is_dir() and _is_image(entry)]
 
 
+def has_images(folder: Path) -> bool:
+    """At any depth. It stops at the first, and so need not list a large folder."""
+    with suppress(OSError), os.scandir(folder) as scan:
+        if any(has_image_suffix(entry.name) and not is_litter(entry.name) for entry in scan):
+            return True
+    return any(images_below(folder))
+
+
 def images_below(
     folder: Path, watch: Callable[[str], object] = lambda _: None, _parents: tuple[Path, ...] = ()
 ) -> Iterator[str]:
@@ -151,12 +161,16 @@ def stamp_files(paths: Iterable[str | Path]) -> str:
             status = os.stat(path)  # noqa: PTH116 (a Path for each file doubles the time)
         except OSError as error:
             raise unreadable(path, error) from None
-        digest.update(os.fsencode(f"{path}\0{status.st_size}\0{status.st_mtime_ns}\0"))
+        # Tools such as rsync set the modification time back, but none can set the change time.
+        times = status.st_mtime_ns + status.st_ctime_ns
+        digest.update(os.fsencode(f"{path}\0{status.st_size}\0{times}\0"))
     return digest.hexdigest()[:32]
 
 
-def name_files(files: Sequence[Path]) -> str:
-    return str(files[0]) if len(files) == 1 else f"{files[0]} and {len(files) - 1:,} more"
+def listed(names: Sequence[object], most: int | None = NAMES_SHOWN) -> str:
+    shown = names[:most]
+    more = f" and {len(names) - len(shown):,} more" if len(shown) < len(names) else ""
+    return ", ".join(map(str, shown)) + more
 
 
 def find_images(paths: Sequence[str | Path]) -> list[Path]:

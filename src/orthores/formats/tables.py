@@ -1,4 +1,4 @@
-"""Reading text, and the rows of delimited text, JSON Lines and parquet, as people save them."""
+"""Reading text, and the rows of delimited text, JSON Lines and parquet."""
 
 import bz2
 import codecs
@@ -7,11 +7,10 @@ import gzip
 import io
 import json
 import lzma
-import re
 import zlib
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -21,20 +20,7 @@ from pyarrow.parquet import ParquetFile
 from orthores.errors import InputError, one_line
 from orthores.formats.files import regular_size
 
-# Invalid bytes read as half a surrogate pair, which valid text never holds. It may hold U+FFFD.
-INVALID = re.compile("[\ud800-\udfff]")
-_MARK_INVALID = "orthores.mark_invalid"
-codecs.register_error(_MARK_INVALID, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
-
-MAX_TABLE_BYTES = 64 << 20
-FIRST_ROWS = 50  # from which a table's delimiter and columns are told
-PIECE_CHARACTERS = 1 << 16
-_MAX_LINE_CHARACTERS = 1 << 28
-# Whole characters of a JSON string. Half a surrogate pair waits for what follows it.
-_JSON_CHARACTERS = re.compile(
-    r'(?:[^"\\]++|\\[^u]|\\u(?![dD][89abAB])....|\\u....(?:\\u[dD][c-fC-F]..|(?=[^"]{6}|[^"]*")))*+'
-)
-
+UTF_8 = "utf-8"
 DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -42,107 +28,112 @@ DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     **dict.fromkeys((".zst", ".zstd"), lambda path: pa.input_stream(path, "zstd")),
     ".lz4": lambda path: pa.input_stream(path, "lz4"),
 }
+_MAX_TITLE_LINES = 50
+_MAX_LINE_CHARACTERS = 1 << 28
+
+
+def require_encoding(encoding: str) -> None:
+    try:
+        "".encode(encoding)
+    except LookupError:
+        raise InputError(f"data.encoding: {encoding!r} is not an encoding of text") from None
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """UTF-8, UTF-16 or UTF-32, perhaps compressed. Any line ending reads as a newline."""
+def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+    """It may be compressed. Any line ending reads as a newline."""
     regular_size(path)
-    opener = DECOMPRESSORS.get(path.suffix.lower(), io.FileIO)
     try:
-        with io.BufferedReader(opener(path)) as file:
-            yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), _MARK_INVALID)
+        with _opened(path, encoding, "strict") as file:
+            yield file
+    except UnicodeError:
+        with _opened(path, encoding.replace("16", "16-le"), "replace") as file:
+            line = next((n for n, text in enumerate(file, 1) if "\ufffd" in text), 1)
+        raise wrong_encoding(f"{path}: line {line}", encoding) from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', '') or one_line(error)}") from None
 
 
-def read_cells(path: Path) -> list[tuple[str, list[str]]]:
-    """The lines of delimited text that are not blank, each after its place for error messages."""
-    regular_size(path, MAX_TABLE_BYTES)
-    with open_text(path) as file:
-        lines = [line.replace("\ufeff", "").replace("\u200b", "") for line in file]
-    # Strict, or a quote that is never closed would swallow the rows after it.
-    reader = csv.reader(lines, delimiter=_delimiter(lines), skipinitialspace=True, strict=True)
-    try:
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except csv.Error as error:
-        raise InputError(f"{path}: line {reader.line_num}: {error}") from None
-    return [(f"{path}: line {number}", cells) for number, cells in rows if any(cells)]
+def _opened(path: Path, encoding: str, errors: str) -> TextIO:
+    content = DECOMPRESSORS.get(path.suffix.lower(), io.FileIO)(path)
+    codec = "utf-8-sig" if codecs.lookup(encoding).name == UTF_8 else encoding
+    return io.TextIOWrapper(io.BufferedReader(content), codec, errors)
 
 
-def _delimiter(lines: list[str]) -> str:
-    """The one that gives the most lines the same number of cells. Spaces come last.
+def wrong_encoding(where: str, encoding: str) -> InputError:
+    return InputError(
+        f"{where}: is not text in {encoding}; name its encoding with data.encoding, such as cp1252 "
+        "or utf-16",
+        key="data.encoding",
+    )
 
-    `csv.Sniffer` gives up on a table with a title or a short row.
+
+@contextmanager
+def open_delimited(
+    path: Path, encoding: str, known_columns: Callable[[list[str]], int], *, is_padded: bool = False
+) -> Iterator[tuple[list[str], Iterator[tuple[str, list[str]]]]]:
+    """The header, and each row that is not blank after its place for error messages.
+
+    The header is the line and the delimiter that give the most known columns, so a title may stand
+    above it. `is_padded` lets spaces follow a delimiter.
     """
-    # Within the csv module's limit for a cell.
-    sample = "".join(lines[:FIRST_ROWS])[: 1 << 16].splitlines()
 
-    def agreement(delimiter: str) -> int:
-        widths = Counter(len(cells) for cells in csv.reader(sample, delimiter=delimiter))
-        return max((count for width, count in widths.items() if width > 1), default=0)
+    def names_in(line: str, delimiter: str) -> list[str]:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        return [cell.strip() for cell in cells]
 
-    best = max(",;\t|", key=agreement)
-    return best if agreement(best) else " "
+    def merit(choice: tuple[int, str]) -> tuple[int, int, int]:
+        names = names_in(top[choice[0]], choice[1])
+        return known_columns(names), -choice[0], len(names)
 
+    def rows() -> Iterator[tuple[str, list[str]]]:
+        for cells in reader:
+            where = f"{path}: line {start + 1 + reader.line_num}"
+            if any(map(str.strip, cells[len(header) :])):
+                raise InputError(
+                    f"{where}: has more cells than the table has columns; put a value that holds "
+                    "the separator in quotes"
+                )
+            if any(map(str.strip, cells)):
+                yield where, cells
 
-def read_csv_column(path: Path, column: str) -> Iterator[tuple[str, str]]:
-    """Each cell, after its place for error messages. The first line names the columns."""
     usual_limit = csv.field_size_limit(_MAX_LINE_CHARACTERS)
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
+        top = list(islice(file, _MAX_TITLE_LINES)) or [""]
+        if "\0" in top[0]:  # UTF-16 without its mark can pass for UTF-8
+            raise wrong_encoding(f"{path}: line 1", encoding)
+        marks = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
+        start, mark = max(((line, mark) for line in range(len(top)) for mark in marks), key=merit)
+        header, rest = names_in(top[start], mark), chain(top[start + 1 :], file)
+        # Strict, or a quote that is never closed would swallow the rows after it.
+        reader = csv.reader(rest, delimiter=mark, skipinitialspace=is_padded, strict=True)
         try:
-            first = file.readline()
-            marks = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
-            headers = {
-                m: [name.strip() for name in next(csv.reader([first], delimiter=m))] for m in marks
-            }
-            delimiter = next((mark for mark in marks if column in headers[mark]), marks[0])
-            require_column(path, column, header := headers[delimiter])
-            # Strict, or a quote that is never closed would swallow the rows after it.
-            reader = csv.reader(file, delimiter=delimiter, strict=True)
-            for cells in reader:
-                where = f"{path}: line {reader.line_num + 1}"
-                if len(cells) == len(header):
-                    yield where, cells[header.index(column)]
-                elif any(map(str.strip, cells)):
-                    raise InputError(f"{where}: has {len(cells)} cell(s), not {len(header)}")
+            yield header, rows()
         except csv.Error as error:
-            raise InputError(f"{path}: line {reader.line_num + 1}: {error}") from None
+            raise InputError(f"{path}: line {start + 1 + reader.line_num}: {error}") from None
         finally:
             csv.field_size_limit(usual_limit)
 
 
-def require_column(where: object, column: str, found: Collection[str]) -> None:
-    if column not in found:
-        raise InputError(
-            f"{where}: has no column {column!r}, only {list(found)[:10]}; data.column names the "
-            "one with the text",
-            key="data.column",
-        )
-
-
-def read_json_lines(path: Path, long: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object, after its place for error messages.
-
-    A long text under the key `long` is an iterator of its parts, to be used up at once.
-    """
-    with open_text(path) as file:
-        for number, raw in enumerate(iter(lambda: file.readline(PIECE_CHARACTERS), ""), 1):
+def read_json_lines(path: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object, after its place for error messages."""
+    with open_text(path, encoding) as file:
+        for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_CHARACTERS), ""), 1):
             where = f"{path}: line {number}"
-            if not raw.endswith("\n"):
-                if long and (begin := _start_of_text(raw, long)):
-                    yield where, {long: _parts_of_text(where, raw[:begin], raw[begin:], file)}
-                    continue
-                raw += file.readline(_MAX_LINE_CHARACTERS - len(raw))
-            if len(raw) == _MAX_LINE_CHARACTERS:
+            if len(line) == _MAX_LINE_CHARACTERS:
                 raise InputError(f"{where}: is over {_MAX_LINE_CHARACTERS:,} characters long")
-            if raw.lstrip("\ufeff").strip():
-                yield where, _json_object(where, raw)
+            if "\0" in line[:2]:
+                raise wrong_encoding(where, encoding)
+            if not line.isspace():
+                yield where, _json_object(where, line)
+
+
+_JSON = json.JSONDecoder(strict=False)
 
 
 def _json_object(where: str, line: str) -> dict[str, Any]:
     try:
-        record = json.loads(line.lstrip("\ufeff").strip(), strict=False)  # joined files keep marks
+        record = _JSON.decode(line.lstrip("\ufeff"))  # files that were joined keep their marks
     except (ValueError, RecursionError) as error:
         cause = getattr(error, "msg", "too deeply nested or too long")
         raise InputError(
@@ -153,33 +144,13 @@ def _json_object(where: str, line: str) -> dict[str, Any]:
     return record
 
 
-def _start_of_text(line: str, key: str) -> int | None:
-    for found in re.finditer(rf'"{re.escape(key)}"\s*:\s*"', line):
-        with suppress(InputError):  # as when the key is a nested object's
-            if _json_object("", line[: found.end()] + '"}').get(key) == "":
-                return found.end()
-    return None
-
-
-def _parts_of_text(where: str, before: str, rest: str, file: TextIO) -> Iterator[str]:
-    """No JSON library gives a string in parts, and a whole one takes several times its size."""
-    while True:
-        end = _JSON_CHARACTERS.match(rest).end()  # type: ignore[union-attr]
-        yield _json_object(where, f'{{"": "{rest[:end]}"}}')[""]
-        ended, rest = rest.endswith("\n"), rest[end:]
-        if ended or rest.startswith('"') or not (more := file.readline(PIECE_CHARACTERS)):
-            break
-        rest += more
-    _json_object(where, before + rest + ("" if ended else file.readline(_MAX_LINE_CHARACTERS)))
-
-
 @contextmanager
 def open_parquet(path: Path) -> Iterator[ParquetFile]:
     regular_size(path)
     try:
         with ParquetFile(path) as file:
             yield file
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, UnicodeError) as error:
         cause = one_line(error).rstrip(".")
         raise InputError(f"{path}: {cause}; expected a whole parquet file") from None
 
@@ -190,17 +161,9 @@ def parquet_schema(path: Path) -> pa.Schema:
 
 
 def read_parquet_column(path: Path, column: str) -> Iterator[tuple[str, Any]]:
-    """Each value, after its place for error messages. Bytes are read as text."""
+    """Each value, after its place for error messages. Bytes are read as UTF-8."""
     with open_parquet(path) as file:
         batches = file.iter_batches(256, columns=[column], use_threads=False)
-        values = (value for batch in batches for value in _python_values(batch.column(0)))
+        values = (value for batch in batches for value in batch.column(0).to_pylist())
         for number, value in enumerate(values, 1):
-            is_bytes = isinstance(value, bytes)
-            yield f"{path}: row {number}", value.decode(errors=_MARK_INVALID) if is_bytes else value
-
-
-def _python_values(values: pa.Array) -> list[Any]:
-    try:
-        return values.to_pylist()
-    except UnicodeDecodeError:
-        return values.cast(pa.large_binary()).to_pylist()
+            yield f"{path}: row {number}", value.decode() if isinstance(value, bytes) else value

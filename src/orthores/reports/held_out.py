@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from orthores.config.identity import DATA_CONTENT
 from orthores.errors import InputError
 from orthores.reports.comparison import Arm, Comparison, Group
@@ -9,7 +11,7 @@ from orthores.reports.score_tables import difference_cell, difference_note, summ
 from orthores.reports.stored_run import StoredRun
 from orthores.reports.table import Cell, Table, with_arrow
 from orthores.scores import scores_of
-from orthores.storage.evaluations import read_evaluation
+from orthores.storage.evaluations import Finding, read_evaluation
 from orthores.storage.run_folder import RunFolder
 
 _Set = tuple[str, str]  # its name, and the checkpoint
@@ -29,11 +31,22 @@ def held_out_runs(run: StoredRun) -> dict[_Set, StoredRun]:
     found = {}
     for evaluation in sorted(kept, key=lambda evaluation: evaluation["time"]):
         for finding in evaluation["findings"] if evaluation["run_steps"] == others["steps"] else ():
+            if _repeats_a_validation(finding, run):
+                run.problems.add(f"{run.folder}: its test is left out, as it scored validation")
+                continue
             result = others | finding.as_result()
             found[finding.name, evaluation["checkpoint"]] = replace(
                 run, settings=settings, result=result, scores=scores_of(result)
             )
     return found
+
+
+def _repeats_a_validation(finding: Finding, run: StoredRun) -> bool:
+    """Before format 2, `test` fell back on the validation split."""
+    loss, metrics = finding.values.get("loss"), run.metrics()
+    if loss is None or finding.values.get("samples") != run.result.get("val_samples"):
+        return False
+    return bool(np.isclose(metrics["value"][metrics["tag"] == "val/loss"], loss, rtol=1e-6).any())
 
 
 def held_out_table(comparison: Comparison) -> Table:

@@ -40,7 +40,9 @@ def _other_validation(a: StoredRun, b: StoredRun) -> bool:
         return True
     if _recorded(lambda run: run.basis.get("validation_content"))(a, b):
         return True
-    key = "text" if _recorded(_tokenizer)(a, b) else "validation"
+    key = "validation"
+    if _recorded(_tokenizer)(a, b):
+        key = "text" if "text" in a.basis else "documents"  # runs of format 1 have the first
     if key in a.basis and key in b.basis:
         return a.basis[key] != b.basis[key]
     # All that is known then is the data as a whole, or its place.

@@ -25,6 +25,7 @@ from orthores.training import ParameterGroup, Schedule, StreamMonitor, Task
 # A config holds these options of the task in its `model` section.
 UNDER_MODEL = ("label_smoothing", "decay_policy_parameters", "compile")
 
+_WHERE_DATA_LIES = ("root", "cache_dir", "download")
 _Limit = int | float | None
 _OBSERVERS = ("Monitor", "ProgressBar", "ModelSummary", "ModelCheckpoint")
 
@@ -232,7 +233,7 @@ class RunConfig:
     model: Component[nn.Module] = field(metadata={"free": ("compile", "checkpointing")})
     policy: Policy
     data: Component[LightningDataModule] = field(
-        metadata={"free": ("root", "num_workers", "cache_dir", "download", "max_device_batch")}
+        metadata={"free": (*_WHERE_DATA_LIES, "num_workers", "max_device_batch", "max_overlap")}
     )
     task: Component[Task]  # its name is empty if the data picks it
     optimizer: Component[Optimizer] = field(metadata={"free": ("fused", "foreach", "capturable")})
@@ -300,11 +301,10 @@ class RunConfig:
         return Settings(values, self.defaults)
 
     def without_downloads(self) -> "RunConfig":
-        if "download" not in self.data.options:
-            return self
-        return replace(
-            self, data=replace(self.data, options=self.data.options | {"download": False})
-        )
+        return self.with_data({"download": False}) if "download" in self.data.options else self
+
+    def with_data(self, options: Mapping[str, Any]) -> "RunConfig":
+        return replace(self, data=replace(self.data, options={**self.data.options, **options}))
 
     def sets(self, key: str, *, by_flag: bool = False) -> bool:
         """Whether a file or a flag gave this option."""

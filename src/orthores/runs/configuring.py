@@ -24,7 +24,7 @@ from orthores.config.components import (
     unknown_option,
     with_defaults,
 )
-from orthores.config.layers import COMMAND_LINE, Assignment, flatten, in_force, nested
+from orthores.config.layers import COMMAND_LINE, Assignment, flatten, in_force, last_value, nested
 from orthores.data.factory import find_data_class
 from orthores.errors import InputError
 from orthores.models.factory import Architecture, find_architecture
@@ -156,7 +156,8 @@ class Selection:
             str(chosen["data.name"]),
             chosen["task"],
         )
-        architecture, data_class = find_architecture(arch, "model.arch"), find_data_class(data_name)
+        architecture = find_architecture(arch, "model.arch")
+        data_class = find_data_class(data_name, last_value(assignments, "data.config"))
         picked = getattr(data_class, "default_task", None)
         task_class = find_class(task_name or picked or "classification", Task, TASKS, "task")
         if picked and task_class is find_class(picked, Task, TASKS, "task"):
@@ -170,7 +171,8 @@ class Selection:
         model = {k: v for k, v in self.architecture.options.items() if k not in facts}
         task = plain_options(self.task_class)
         task = {k: v for k, v in task.items() if k not in (*_SUPPLIED_TO_TASKS, *facts)}
-        data = {k: v for k, v in plain_options(self.data_class).items() if k != "seed"}
+        data = plain_options(self.data_class)
+        data = {k: v for k, v in data.items() if k not in ("seed", "hub_name")}
         moved = {name: task.pop(name) for name in UNDER_MODEL if name in task}
         if taken := model.keys() & moved.keys():
             advice = f"needs another name for its argument {min(taken)}"

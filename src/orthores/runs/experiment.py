@@ -115,6 +115,7 @@ def build_experiment(
 
     Without `open_data` a set's published sizes stand in; without `weights` none are loaded.
     """
+    config = _with_stream_length(config)
     if not (config.trainer.has_length or config.budget.given):
         config = replace(config, trainer=replace(config.trainer, max_epochs=_DEFAULT_EPOCHS))
     with config.explaining():
@@ -124,6 +125,7 @@ def build_experiment(
             summary = (None if open_data else data.expected_summary()) or data.open_splits()
         plan = data.plan_within(_batch_limits(config, hardware), summary.sizes.get("train", 0))
         data.check_own_loaders()
+        summary = replace(summary, notes=(*dict.fromkeys([*summary.notes, *data.notes]),))
 
         seed_everything(config.seed_everything, verbose=False)
         net = configured_network(config, summary.facts, weights)
@@ -142,6 +144,18 @@ def build_experiment(
         task.build_optimizer(check=True)
         warn_of_cut_schedule(task.lr_schedule, length, restart_steps(config.policy, length))
     return Experiment(config, hardware, data, summary, task, stream, plan, length)
+
+
+def _with_stream_length(config: RunConfig) -> RunConfig:
+    """A stream is read as far as the run goes. Under a budget, a trial with one step tells that."""
+    if not config.data.options.get("streaming") or config.trainer.max_epochs:
+        return config
+    with config.explaining():
+        options_for = data_for_network(config).options_for_length
+    steps = config.trainer.max_steps
+    if config.budget.given and options_for(1):
+        steps = build_experiment(config.with_data(options_for(1)), weights=False).length.steps
+    return config.with_data(options_for(steps)) if steps > 0 else config
 
 
 def data_for_network(config: RunConfig) -> DataModule:

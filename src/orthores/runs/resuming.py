@@ -128,7 +128,9 @@ def _checked(
         raise InputError(f"{checkpoint.path}: its text is now read into other tokens; {advice}")
     if checkpoint.progress.get("steps_per_epoch") != experiment.length.steps_per_epoch:
         raise InputError(f"{checkpoint.path}: its epochs have another length now; {advice}")
-    # Scoring refuses data that would put the run's training examples into its validation.
+    if "seen" in checkpoint.memory:  # those examples are left out of its validation
+        return origin, changes
+    # Scoring refuses data that might put the run's training examples into its validation.
     config = experiment.config
     trained = TrainedOn(checkpoint.memory, checkpoint.architecture, dict(config.data.options))
     build_data(config.data, config.seed_everything).open_for_scoring(trained, "validate")

@@ -34,6 +34,7 @@ from orthores.runs.logs import rewind_logs, wandb_loggers
 from orthores.runs.progress import idle_hardware, opening_line, say
 from orthores.runs.ranks import child_ranks
 from orthores.runs.record import RunRecord, record_launch
+from orthores.runs.scoring import memory_of
 from orthores.runs.signals import StopRequest, deferred_signals
 from orthores.runs.warm_start import warm_start
 from orthores.storage.checkpoint import Checkpoint, read_checkpoint
@@ -166,13 +167,21 @@ class Run(Callback):
 
     def _load_first_weights(self, path: Path) -> None:
         try:
-            report = warm_start(self.experiment.task, self.experiment.data, read_checkpoint(path))
+            checkpoint = read_checkpoint(path)
+            self._leave_out_seen(memory_of(checkpoint))
+            report = warm_start(self.experiment.task, self.experiment.data, checkpoint)
         except InputError as error:
             raise InputError(f"init_from: {error}") from error
         self.record.origin.init_from = report
         self._notes.append(f"Loaded {report['loaded']} tensors from {path}.")
         for name, reason in report["not_loaded"].items():
             self._notes.append(f"  not loaded: {name} ({reason})")
+
+    def _leave_out_seen(self, memory: dict[str, Any]) -> None:
+        data = self.experiment.data
+        if notes := data.leave_out_seen(memory, "fit"):
+            self._notes += notes
+            self.record.origin.basis |= data.data_summary("fit").basis
 
     def _resume(self, trainer: Trainer) -> Checkpoint:
         """Bring the data, the record and the loggers to the point where training goes on."""
@@ -183,6 +192,7 @@ class Run(Callback):
         edits, known = self._present.edits_since(origin, self.folder), len(origin.changes)
         origin.changes += changes.adapt(checkpoint)
         record.continue_from(checkpoint, origin, edits)
+        self._leave_out_seen(checkpoint.memory)
         experiment.data.recall(checkpoint.memory)
         if wandb_id := checkpoint.entry["wandb_id"]:
             for logger in wandb_loggers(trainer):

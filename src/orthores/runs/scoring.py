@@ -2,7 +2,8 @@
 
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,9 @@ from lightning.pytorch.callbacks import ProgressBar
 
 from orthores.config.components import built
 from orthores.config.identity import Settings, described_diff
-from orthores.config.layers import Assignment, flatten
-from orthores.data.base import DataModule
-from orthores.data.factory import DATA_SETS, build_data
+from orthores.config.layers import Assignment, flatten, last_value
+from orthores.data.base import DataModule, no_test_split
+from orthores.data.factory import DATA_SETS, build_data, find_data_class
 from orthores.data.summary import DataSummary, TrainedOn
 from orthores.errors import InputError
 from orthores.exchange.loading import stored_network
@@ -48,8 +49,11 @@ class OpenedCheckpoint:
         flagged = [
             name for name in config.data.options if config.sets(f"data.{name}", by_flag=True)
         ]
-        trained = TrainedOn(checkpoint.memory, checkpoint.architecture, options, flagged)
-        return data_for_scoring(config, trained, stage)
+        trained = TrainedOn(memory_of(checkpoint), checkpoint.architecture, options, flagged)
+        data, summary = data_for_scoring(config, trained, stage)
+        if stage == "test" and checkpoint.origin:
+            refuse_validated(summary, checkpoint.origin.basis, config.data.name)
+        return data, summary
 
     def build_task(self, summary: DataSummary) -> Task:
         """It lacks its weights until `LoadingWeights` runs, since `setup` may add modules."""
@@ -71,7 +75,7 @@ class OpenedCheckpoint:
 def open_checkpoint(path: Path, given: Sequence[Assignment], command: str) -> OpenedCheckpoint:
     """Assignments that contradict the checkpoint's network are refused."""
     checkpoint = read_checkpoint(path.expanduser())
-    inherited = _inherited(checkpoint)
+    inherited = _inherited(checkpoint, given)
     config = read_config([*inherited, *given])
     if "config" not in checkpoint.entry and not config.sets("data.name"):
         raise InputError(f"{path} was not written by fit and names no data set; give --data.name")
@@ -91,7 +95,7 @@ def section_of(settings: Settings, section: str) -> Settings:
     return settings.without([key for key in settings if not key.startswith(f"{section}.")])
 
 
-def _inherited(checkpoint: Checkpoint) -> list[Assignment]:
+def _inherited(checkpoint: Checkpoint, given: Sequence[Assignment] = ()) -> list[Assignment]:
     stored = checkpoint.entry.get("config")
     if stored is None:  # saved by a Trainer of the user's own
         if not checkpoint.architecture:
@@ -101,10 +105,47 @@ def _inherited(checkpoint: Checkpoint) -> list[Assignment]:
         stored = {"model": model | {"policy": checkpoint.policy}}
     source = str(checkpoint.path)
     kept = [one for one in flatten(stored, source) if not one.is_under(*_NOT_INHERITED)]
+    outdated = _outdated_data_options(given)
+    kept = [one for one in kept if not one.is_under(*outdated)]
     # The precision is that of training, where that needs no hardware that may be missing here.
     precision = stored.get("trainer", {}).get("precision", "32-true")
     precision = "32-true" if precision in (16, "16-mixed") else precision
     return [*kept, Assignment("trainer.precision", precision, source)]
+
+
+def _outdated_data_options(given: Sequence[Assignment]) -> list[str]:
+    """Those of a run that would misread the other data that a command names."""
+    name, outdated = last_value(given, "data.name"), []
+    if name or any(one.is_under("data.splits") for one in given):
+        outdated.append("data.splits")
+    if name or last_value(given, "data.root"):
+        outdated += ["data.encoding", "data.config"]
+    chosen = name and find_data_class(name, last_value(given, "data.config"))
+    return outdated if getattr(chosen, "takes_root", True) else [*outdated, "data.root"]
+
+
+def memory_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """If it does not record what it has seen, that is rebuilt from its data, where unchanged."""
+    memory = checkpoint.memory
+    records = {key: memory[key] for key in ("training_split", "trained_on") if key in memory}
+    if "seen" in memory or not records:
+        return memory
+    with suppress(InputError), warnings.catch_warnings(action="ignore"):
+        config = read_config(_inherited(checkpoint)).without_downloads()
+        if "max_overlap" in config.data.options:  # the command's own value decides
+            config = config.with_data({"max_overlap": 1})
+        data = build_data(config.data, config.seed_everything)
+        data.recall(memory)
+        data.open_splits()
+        if records.items() <= (rebuilt := data.memory()).items():
+            return memory | {"seen": rebuilt["seen"]}
+    return memory | {"seen": {}} if checkpoint.entry.get("has_outdated_tokens") else memory
+
+
+def refuse_validated(tested: DataSummary, basis: Mapping[str, str], data_name: str) -> None:
+    """`basis` is that of the run."""
+    if "validation" in basis and tested.basis.get("validation") == basis["validation"]:
+        raise no_test_split(data_name)
 
 
 def data_for_scoring(

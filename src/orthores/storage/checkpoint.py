@@ -24,7 +24,7 @@ from orthores.storage.source import Origin
 from orthores.storage.upgrades import CHECKPOINT_VERSION, upgraded_checkpoint
 
 # These parts of what the data remembers have keys of their own, and the rest is under `data`.
-_MEMORY_KEYS = ("classes", "preprocessing", "training_split")
+_MEMORY_KEYS = ("classes", "preprocessing", "training_split", "seen")
 NET_PREFIX = "net."
 _FOLDER_ATTRIBUTE = 0x10
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, Counter, torch.Size)
@@ -81,7 +81,7 @@ class Checkpoint:
     @property
     def memory(self) -> dict[str, Any]:
         """What the data asked to be remembered."""
-        apart = {key: self.entry[key] for key in _MEMORY_KEYS if self.entry[key] is not None}
+        apart = {key: self.entry[key] for key in _MEMORY_KEYS if self.entry.get(key) is not None}
         return self.entry["data"] | apart
 
     @property

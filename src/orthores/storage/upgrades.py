@@ -57,6 +57,8 @@ def upgraded_checkpoint(entry: Mapping[str, Any]) -> dict[str, Any]:
     # The second release read text with no start token, and with other seams and files.
     memory = upgraded["data"] = dict(upgraded["data"])
     upgraded["has_outdated_tokens"] = "trained_on" in memory and memory.pop("reading", 1) == 1
+    if (data := upgraded.get("config", {}).get("data", {})).get("name") == "digits":
+        upgraded["config"] = upgraded["config"] | {"data": data | {"root": None}}  # it was unused
     return upgraded | {"format_version": CHECKPOINT_VERSION}
 
 

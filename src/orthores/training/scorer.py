@@ -9,9 +9,11 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, distributed
+from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
 from orthores.compat import reduction_of
+from orthores.data.plain import SharedBatches
 from orthores.data.samplers import EvalSampler
 from orthores.errors import InputError, one_line
 from orthores.scores import Score
@@ -39,7 +41,12 @@ class Scorer(Callback):
         loader = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
         sampler = getattr(loader, "sampler", None)
         self._asked |= totals is None
-        if isinstance(sampler, EvalSampler) and sampler.is_filler(batch_idx):
+        if type(sampler) is DistributedSampler and sampler.total_size != len(loader.dataset):
+            raise InputError(
+                f"{len(loader.dataset)} examples do not divide between {sampler.num_replicas} "
+                "ranks, so some would not count once; use orthores.fit or orthores.data.DataModule"
+            )
+        if isinstance(sampler, EvalSampler | SharedBatches) and sampler.is_filler(batch_idx):
             if not is_sharded(task.net):
                 return
             totals = Totals(task.scores)  # the other ranks need this one's shards, and no more

@@ -2,18 +2,13 @@
 
 import hashlib
 import json
-import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from orthores.data.images.options import ImageOptions
 from orthores.errors import InputError
 from orthores.formats.images.splits import Split, SplitReaders, hold_out, take_subset
 
-SPLIT_NAMES = ("train", "val", "test")
 _DRAWING_OPTIONS = ("holdout", "val_fraction", "split_seed", "subset")
 
 
@@ -45,39 +40,34 @@ def read_shipped(
         for name, read in readers.items()
         if needs_train or name != "train"
     }
-    if classes is not None and stage != "fit" and set(readers) == {"train"}:
-        warnings.warn(
-            f"{splits['train'].origin}: has no validation split, so only the part that "
-            "data.val_fraction holds out is evaluated; to evaluate every image, move the class "
-            "folders into a folder named val",
-            stacklevel=2,
-        )
     known_to = "the training split" if classes is None else "the checkpoint"
     classes = classes or splits["train"].classes
     splits = {name: split.relabel(classes, known_to=known_to) for name, split in splits.items()}
     return Catalog(classes, splits)
 
 
-def divide(shipped: Catalog, options: ImageOptions) -> Catalog:
-    """Fill in the splits that the set lacks, then apply the holdout and the subsets."""
-    seed = options.split_seed
-    train = shipped.splits.get("train")
-    val = shipped.splits.get("val") or shipped.splits.get("test")
-    if val is None:
-        train, val = hold_out(
-            shipped.splits["train"], options.val_fraction, seed=seed, purpose="val"
+def divide(shipped: Catalog, options: ImageOptions) -> dict[str, Split]:
+    """The splits before `val_subset`. There is a test split only if another one validates."""
+    seed, splits = options.split_seed, dict(shipped.splits)
+    if "val" not in splits and "test" in splits:
+        splits["val"] = splits.pop("test")
+    if "val" not in splits:
+        splits["train"], splits["val"] = hold_out(
+            splits["train"], options.val_fraction, seed=seed, purpose="val"
         )
-    test = shipped.splits.get("test", val)
-    if train and options.holdout:
-        train, val = hold_out(train, options.holdout, seed=seed, purpose="holdout")
-    splits = {"train": take_subset(train, options.subset, seed=seed)} if train else {}
-    for name, split in (("val", val), ("test", test)):
-        splits[name] = take_subset(split, options.val_subset, seed=seed)
-    return Catalog(shipped.classes, splits)
+    if options.holdout:
+        splits.setdefault("test", splits["val"])
+    if "train" in splits and options.holdout:
+        splits["train"], splits["val"] = hold_out(
+            splits["train"], options.holdout, seed=seed, purpose="holdout"
+        )
+    if "train" in splits:
+        splits["train"] = take_subset(splits["train"], options.subset, seed=seed)
+    return splits
 
 
 def describe_training_split(shipped: Catalog, options: ImageOptions) -> dict[str, Any]:
-    """What a checkpoint needs to tell later which images its model was trained on."""
+    """It tells later whether a set is still the one that a model was trained on."""
     source = Catalog(shipped.classes, {"train": shipped.splits["train"]})
     drawing = {name: getattr(options, name) for name in _DRAWING_OPTIONS}
     return {
@@ -85,19 +75,3 @@ def describe_training_split(shipped: Catalog, options: ImageOptions) -> dict[str
         "held_out_val": set(shipped.splits) == {"train"},
         **drawing,
     }
-
-
-def count_trained_on(
-    scored: Split, shipped: Catalog, record: Mapping[str, Any] | None
-) -> int | None:
-    """How many of these images are in the training split of `record`.
-
-    None if they are drawn from training images that are not the record's, so nobody can tell.
-    """
-    source = shipped.splits.get("train")
-    if source is None or scored.images is not source.images:
-        return 0
-    options = ImageOptions(**{name: record[name] for name in _DRAWING_OPTIONS}) if record else None
-    if options is None or describe_training_split(shipped, options) != record:
-        return None
-    return int(np.isin(scored.rows, divide(shipped, options).splits["train"].rows).sum())

@@ -15,14 +15,14 @@ from torch.utils.data import Dataset
 from tqdm import tqdm
 
 from orthores.data.batch_loader import BatchLoader, spare_cores
-from orthores.data.images.catalog import Catalog, divide
+from orthores.data.images.catalog import Catalog
 from orthores.data.images.datamodule import ImageDataModule
 from orthores.data.plan import BatchPlan
 from orthores.data.samplers import EvalSampler, TrainSampler
 from orthores.data.summary import DataCheck
 from orthores.errors import InputError
-from orthores.formats.images.archives import mend_unpacked_images
 from orthores.formats.images.splits import ImageArray, Split
+from orthores.formats.split_names import SPLITS
 from orthores.storage.files import atomic_file
 
 _PICTURED = 32
@@ -43,7 +43,6 @@ def check_images(datamodule: ImageDataModule, out_dir: Path) -> DataCheck:
         except InputError as error:
             faults.append(str(error))
             continue
-        mend_unpacked_images(Path(splits[name].origin), datamodule.cache_dir)
         errors = _find_unreadable(splits[name], datamodule.options.num_workers)
         unreadable += errors.values()
         readable[name] = np.setdiff1d(np.arange(len(splits[name])), list(errors))
@@ -55,10 +54,13 @@ def check_images(datamodule: ImageDataModule, out_dir: Path) -> DataCheck:
             trial = copy.copy(datamodule)
             readers = {name: partial(splits.__getitem__, name) for name in splits}
             shipped = trial._read_shipped(readers, "fit")
-            sections.append(_count_table(divide(shipped, trial.options)))
             whole = {name: split.select(readable[name]) for name, split in shipped.splits.items()}
+            decoded = Catalog(shipped.classes, whole) if unreadable else trial._decode(shipped)
             if all(whole.values()):
-                trial._adopt(shipped, Catalog(shipped.classes, whole))
+                trial._adopt(shipped, decoded)
+                sections.append(
+                    "\n".join([_count_table(trial.classes, trial._splits), *trial.notes])
+                )
                 sections.append(f"An augmented training batch: {_draw(trial, Path(out_dir))}")
         except InputError as error:
             faults.append(str(error))
@@ -96,21 +98,16 @@ def _find_unreadable(split: Split, workers: int | None) -> dict[int, str]:
     return {index: error for errors in results for index, error in errors.items()}
 
 
-def _count_table(catalog: Catalog) -> str:
-    splits = catalog.splits
-    counts = np.stack(
-        [np.bincount(s.labels, minlength=len(catalog.classes)) for s in splits.values()]
-    )
+def _count_table(classes: list[str], splits: dict[str, Split]) -> str:
+    names = [name for name in SPLITS if name in splits]
+    counts = np.stack([np.bincount(splits[name].labels, minlength=len(classes)) for name in names])
     rows = [
-        ("class", list(splits)),
-        *zip(catalog.classes, counts.T.tolist(), strict=True),
-        (f"all {len(catalog.classes)} classes", counts.sum(axis=1).tolist()),
+        ("class", names),
+        *zip(classes, counts.T.tolist(), strict=True),
+        (f"all {len(classes)} classes", counts.sum(axis=1).tolist()),
     ]
     width = max(len(name) for name, _ in rows)
     lines = [name.ljust(width) + "".join(f"{cell:>9}" for cell in cells) for name, cells in rows]
-    val, test = splits["val"], splits["test"]
-    if val.images is test.images and np.array_equal(val.rows, test.rows):
-        lines.append("val and test are the same images.")
     return "\n".join(lines)
 
 

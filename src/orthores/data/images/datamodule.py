@@ -1,42 +1,35 @@
 """The DataModule that every image set shares. A set adds only where its images are."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from orthores.data.base import DataModule, splits_of
+from orthores.data.base import DataModule, no_test_split, nothing_to_score, splits_of
 from orthores.data.images.augment.pipeline import augment_batch
 from orthores.data.images.batches import EvalBatch, EvalBatches, TrainBatch, TrainBatches
-from orthores.data.images.catalog import (
-    SPLIT_NAMES,
-    Catalog,
-    count_trained_on,
-    describe_training_split,
-    divide,
-    read_shipped,
-)
+from orthores.data.images.catalog import Catalog, describe_training_split, divide, read_shipped
+from orthores.data.images.keys import keys_of
 from orthores.data.images.options import ImageOptions
 from orthores.data.images.preprocessing import RESIZE_RULE, normalize, resize, stored_decoding
 from orthores.data.plan import require, require_numbers
+from orthores.data.seen import History, Seen, among
 from orthores.data.summary import DataSummary, TrainedOn
 from orthores.errors import InputError
-from orthores.formats.cache import cache_folder, cached_digest, entry_name
-from orthores.formats.images.archives import mend_unpacked_images
-from orthores.formats.images.decoding import Decoding
+from orthores.formats.cache import cache_folder, key_of
 from orthores.formats.images.depth import describe_collapse, is_deep
 from orthores.formats.images.pixel_cache import decode_once
-from orthores.formats.images.splits import EncodedImages, ImageArray, Split, SplitReaders
+from orthores.formats.images.splits import ImageArray, ImageSource, Split, SplitReaders, take_subset
+from orthores.formats.split_names import SPLITS
 
 _UNKNOWN_COUNTS = (10, 100_000, 0)  # stand in for a user's own set in a dry check
 _DEPTH_SAMPLES = 8
-_MAX_DIGESTED_IMAGES = 50_000
 
 
 def _stand_in_batch(size: int) -> tuple[Tensor, Tensor]:
@@ -66,7 +59,6 @@ class ImageDataModule(DataModule):
     # Known after `setup`.
     classes: list[str]
     image_size: int
-    split_sizes: dict[str, int]
     fingerprint: str
     is_complete: bool
 
@@ -77,6 +69,7 @@ class ImageDataModule(DataModule):
         self._splits: dict[str, Split] = {}
         self._stage: str | None = None
         self._training_split: dict[str, Any] | None = None
+        self._keys_by_source: dict[ImageSource, np.ndarray] = {}
 
     @cached_property
     def cache_dir(self) -> Path:
@@ -103,6 +96,8 @@ class ImageDataModule(DataModule):
     def setup(self, stage: str = "fit") -> None:
         if "train" in self._splits or (self._splits and stage == self._stage):
             return
+        self.refuse_unused_root(self.options.root)
+        self.notes.clear()
         shipped = self._read_shipped(self.find_splits(), stage)
         self._adopt(shipped, self._decode(shipped))
         self._stage = stage
@@ -115,19 +110,16 @@ class ImageDataModule(DataModule):
         first = next(iter(shipped.splits.values()))
         may_be_deep = not (self.is_published or isinstance(first.images, ImageArray))
         if may_be_deep or self.options.value_range:
-            self._warn_of_lost_levels(first)
+            self._check_levels(first)
         return shipped
 
-    def _warn_of_lost_levels(self, split: Split) -> None:
+    def _check_levels(self, split: Split) -> None:
         sample = list(split.sample(_DEPTH_SAMPLES))
-        if collapse := describe_collapse(sample):
-            warnings.warn(f"{split.origin}: {collapse}", stacklevel=2)
-        elif self.options.value_range and sample and not any(map(is_deep, sample)):
-            warnings.warn(
-                f"{split.origin}: data.value_range is for images of more than 8 bits, and changes "
-                f"none of the {len(sample)} that were sampled",
-                stacklevel=2,
-            )
+        is_the_runs = self._scored and self._scored.options.get("root") == self.options.root
+        if not is_the_runs and (collapse := describe_collapse(sample)):
+            raise InputError(f"{split.origin}: {collapse}", key="data.value_range")
+        if self.options.value_range and not any(map(is_deep, sample)):
+            self.notes.append("data.value_range does not concern these images, which have 8 bits")
 
     def _inspect(self, shipped: Catalog) -> None:
         """A set's chance to refuse what was found, or to choose its size, before decoding."""
@@ -141,10 +133,7 @@ class ImageDataModule(DataModule):
                 is_to_decode = self.in_memory
             if is_to_decode:
                 origin = f"{split.origin} ({name})"
-                mend = partial(mend_unpacked_images, Path(split.origin), self.cache_dir)
-                images = decode_once(
-                    split.images, size, origin=origin, folder=self.cache_dir, prepare=mend
-                )
+                images = decode_once(split.images, size, origin=origin, folder=self.cache_dir)
                 splits[name] = replace(split, images=images)
         return Catalog(shipped.classes, splits)
 
@@ -154,15 +143,28 @@ class ImageDataModule(DataModule):
         padding_fits = augment.crop != "pad" or augment.crop_padding < self.image_size
         expected = f"less than the image size of {self.image_size}"
         require(padding_fits, "augment.crop_padding", expected, augment.crop_padding)
-        self._shipped, catalog = decoded, divide(decoded, options)
-        self.classes, self._splits = catalog.classes, catalog.splits
-        self.split_sizes = {name: len(self._splits.get(name, ())) for name in SPLIT_NAMES}
-        self.fingerprint = catalog.fingerprint()
-        if "train" in decoded.splits:
-            self._training_split = describe_training_split(decoded, options)
+        self._shipped, self.classes = decoded, decoded.classes
+        self._use_splits(divide(decoded, options))
+        # Of the set itself, whatever is then left out of its scores.
+        whole = {"test": self._splits["val"]} | self._splits
+        self.fingerprint = Catalog(self.classes, whole).fingerprint()
         self.is_complete = self._is_whole_set(shipped) and not (
             options.holdout or options.subset or options.val_subset
         )
+        if "train" in decoded.splits:
+            self._training_split = describe_training_split(decoded, options)
+        if not (self.is_published or self.official_counts or self._scored):
+            history = self._own_history()
+            for name in self._splits.keys() - {"train"}:
+                self.notes += self._leave_out(name, history)
+
+    def _use_splits(self, splits: dict[str, Split]) -> None:
+        count, seed = self.options.val_subset, self.options.split_seed
+        self._whole_val = splits["val"]
+        self._splits = {
+            name: split if name == "train" else take_subset(split, count, seed=seed)
+            for name, split in splits.items()
+        }
 
     def _is_whole_set(self, shipped: Catalog) -> bool:
         if self.official_counts is None:
@@ -179,8 +181,8 @@ class ImageDataModule(DataModule):
             f"{n:,} {key}, not {official[key]:,}" for key, n in found.items() if n != official[key]
         ]
         if gaps:
-            origin = shipped.splits[min(shipped.splits, key=SPLIT_NAMES.index)].origin
-            warnings.warn(f"{origin}: not the full data set ({'; '.join(gaps)})", stacklevel=2)
+            origin = shipped.splits[min(shipped.splits, key=SPLITS.index)].origin
+            self.notes.append(f"{origin}: not the full data set ({'; '.join(gaps)})")
         return not gaps
 
     @property
@@ -190,6 +192,10 @@ class ImageDataModule(DataModule):
     @property
     def num_classes(self) -> int:
         return len(self.classes)
+
+    @property
+    def split_sizes(self) -> dict[str, int]:
+        return {name: len(self._splits.get(name, ())) for name in SPLITS}
 
     @property
     def preprocessing(self) -> dict[str, Any]:
@@ -202,28 +208,25 @@ class ImageDataModule(DataModule):
         return {"num_classes": self.num_classes, "image_size": self.image_size}
 
     def data_summary(self, stage: str) -> DataSummary:
-        scored = {name: own for name, own in self._splits.items() if name == splits_of(stage)[-1]}
-        content = self._encoded_content() if stage == "fit" and not self.is_published else {}
+        settings = {"image_size": self.image_size, "fingerprint": self.fingerprint}
+        if stage == "fit" and not (self.is_published or self.in_memory):
+            # The fingerprint has only a sample of the images that are read batch by batch.
+            sources = dict.fromkeys(split.images for _, split in sorted(self._splits.items()))
+            keys = np.concatenate([self._source_keys(images) for images in sources])
+            settings["content"] = key_of(keys.data).hex()
+        scored = {"val": self._split(splits_of(stage)[-1])}
         return DataSummary(
             facts=self.facts(),
             sizes=self.split_sizes,
             example_batch=_stand_in_batch(self.image_size),
-            settings={"image_size": self.image_size, "fingerprint": self.fingerprint, **content},
+            settings=settings,
             basis={"validation": Catalog(self.classes, scored).fingerprint()},
             is_complete=self.is_complete,
+            notes=tuple(self.notes),
         )
 
-    def _encoded_content(self) -> dict[str, str]:
-        """The fingerprint has only a sample of the images that are read batch by batch."""
-        sources = dict.fromkeys(split.images for _, split in sorted(self._splits.items()))
-        digests = [
-            cached_digest(self.cache_dir, images.stamp(), images.digest_of_all)
-            for images in sources
-            if isinstance(images, EncodedImages) and len(images) <= _MAX_DIGESTED_IMAGES
-        ]
-        return {"content": entry_name(*digests)[:16]} if digests else {}
-
     def expected_summary(self) -> DataSummary:
+        self.refuse_unused_root(self.options.root)
         options = self.options
         classes, count, _ = self.official_counts or _UNKNOWN_COUNTS
         size = options.image_size or self.native_size
@@ -239,6 +242,7 @@ class ImageDataModule(DataModule):
             "classes": self.classes,
             "preprocessing": self.preprocessing,
             "training_split": self._training_split,
+            **(self._own_history() | self._history).as_memory(),
         }
 
     def recall(self, memory: Mapping[str, Any]) -> None:
@@ -276,48 +280,82 @@ class ImageDataModule(DataModule):
                 "the model was trained with other settings (stored -> given):\n"
                 f"  data.image_size: {size} -> {self.options.image_size}"
             )
-        self.options = replace(self.options, image_size=size or self.options.image_size)
-        self._decode_as(stored_decoding(trained.memory.get("preprocessing") or {}))
-        if classes := trained.memory.get("classes"):
-            self.use_classes(classes)
-        trained = replace(trained, architecture={**trained.architecture, "image_size": size})
-        summary = super().open_for_scoring(trained, stage)
-        self._refuse_training_images("test" if stage == "test" else "val", trained)
-        return summary
-
-    def _decode_as(self, trained: Decoding) -> None:
-        """Images from another instrument may need another range, so a given one holds."""
-        given = self.options.value_range
-        if given and trained.value_range not in (None, given):
-            warnings.warn(
-                f"data.value_range is {given}, but the model was trained with "
-                f"{trained.value_range}",
-                stacklevel=2,
-            )
+        # Images from another instrument may need another range, so a given one holds.
+        decoding = stored_decoding(trained.memory.get("preprocessing") or {})
         self.options = replace(
             self.options,
-            value_range=given or trained.value_range,
-            color_profiles=self.options.color_profiles or trained.color_profiles,
+            image_size=size or self.options.image_size,
+            value_range=self.options.value_range or decoding.value_range,
+            color_profiles=self.options.color_profiles or decoding.color_profiles,
         )
+        if classes := trained.memory.get("classes"):
+            self.use_classes(classes)
+        self._scored = trained
+        self.prepare_data()
+        self.setup(stage)
+        self._choose_scored_images(trained)
+        trained = replace(trained, architecture={**trained.architecture, "image_size": size})
+        return super().open_for_scoring(trained, stage)
 
-    def _refuse_training_images(self, split: str, trained: TrainedOn) -> None:
-        """A held-out split is drawn anew here, and one image more or less changes all of it."""
-        record = trained.memory.get("training_split")
-        count = count_trained_on(self._split(split), self._shipped, record)
-        if count:
+    # Keeping what a model has seen out of its scores.
+
+    def _choose_scored_images(self, trained: TrainedOn) -> None:
+        """Other images than the model's own have no part that must be kept for training."""
+        record, shipped = trained.memory.get("training_split"), self._shipped.splits
+        is_drawn = "train" in shipped and self._whole_val.images is shipped["train"].images
+        if is_drawn and record not in (None, self._training_split) and "seen" not in trained.memory:
             raise InputError(
-                f"the model was trained on {count} of these {self.split_size(split)} images; leave "
-                "data.holdout, data.val_fraction and data.split_seed as they were in training"
+                f"{shipped['train'].origin}: these weights do not record their training images, "
+                "and those may be among these; restore the run's data and options, or say that "
+                "all of a folder is new to them with --data.splits.val ."
             )
-        if count is None:
-            risk = f"the {split} split is drawn from images that differ from the run's"
-            if trained.options and self.options.root == trained.options.get("root"):
-                raise InputError(
-                    f"data.root: {self.options.root} has changed: {risk}, and would hold some that "
-                    "the model was trained on; restore them, or score a folder with its own val "
-                    "split"
-                )
-            warnings.warn(f"{risk}; if they include its training images, so may it", stacklevel=1)
+        own = self._training_split or {}
+        is_other = "source" not in (record or {}) or own.get("source") != (record or {})["source"]
+        if is_other and set(shipped) == {"train"}:
+            self._use_splits(dict.fromkeys(("val", "test"), shipped["train"]))
+        elif is_other and self.options.root != trained.options.get("root"):
+            self._splits.setdefault("test", self._splits["val"])
+
+    def leave_out_seen(self, memory: Mapping[str, Any], stage: str) -> list[str]:
+        history = History.in_memory(memory)
+        if stage == "fit":
+            self._history = history
+        return self._leave_out(splits_of(stage)[-1], history)
+
+    def _leave_out(self, name: str, history: History) -> list[str]:
+        notes = []
+        for use, seen in history.barred_from(name).items():
+            split = self._split(name)
+            if not len(seen.keys):
+                continue
+            is_seen = among(self._keys(split), seen.keys).any(axis=1)
+            if is_seen.all():
+                raise nothing_to_score(split.origin, name, f"{len(split):,} images", use)
+            if is_seen.any():
+                self._splits[name] = split.select(np.flatnonzero(~is_seen))
+                count = f"{is_seen.sum():,} of {len(split):,}"
+                notes.append(f"left out of {name}: {count} images, which are also {use}")
+        return notes
+
+    def _own_history(self) -> History:
+        if "train" not in self._splits:
+            return History()
+        trained, validated = self._keys(self._splits["train"]), self._keys(self._whole_val)
+        if self.is_published or self.official_counts:  # it is scored whole, with its own copies
+            tested = [self._keys(self._splits[name]) for name in self._splits.keys() & {"test"}]
+            trained = trained[~among(trained, np.concatenate([validated, *tested]))]
+            validated = validated[~among(validated, tested[0])] if tested else validated
+        return History(Seen(trained.ravel()), Seen(validated.ravel()))
+
+    def _keys(self, split: Split) -> np.ndarray:
+        return self._source_keys(split.images)[split.rows]
+
+    def _source_keys(self, images: ImageSource) -> np.ndarray:
+        if images not in self._keys_by_source:
+            self._keys_by_source[images] = keys_of(
+                images, self.cache_dir, by_name=self.is_published
+            )
+        return self._keys_by_source[images]
 
     def split_size(self, split: str) -> int:
         return len(self._split(split))
@@ -353,6 +391,8 @@ class ImageDataModule(DataModule):
         )
 
     def _split(self, name: str) -> Split:
+        if name == "test" and self._splits and name not in self._splits:
+            raise no_test_split(self._splits["val"].origin)
         if name not in self._splits:
             raise RuntimeError(f"the {name} split has not been read: call setup() first")
         return self._splits[name]

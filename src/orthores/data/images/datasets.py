@@ -1,7 +1,6 @@
 """One DataModule for each named data set."""
 
 import os
-import warnings
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,11 +25,9 @@ class DigitsDataModule(ImageDataModule):
 
     mean, std = (0.3053,) * 3, (0.3760,) * 3
     native_size, in_memory = 8, True
-    official_counts = (10, 1438, 359)
+    official_counts, takes_root = (10, 1438, 359), False
 
     def find_splits(self) -> SplitReaders:
-        if self.options.root is not None:
-            warnings.warn("data.root is not used, because data.name is digits", stacklevel=2)
         values, labels = _load_digits()
         grey = np.rint(values * (255 / 16)).astype(np.uint8).reshape(-1, 1, 8, 8)
         images = ImageArray(grey.repeat(3, axis=1))

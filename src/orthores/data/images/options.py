@@ -7,6 +7,8 @@ from orthores.data.images.augment.pipeline import Augmentation
 from orthores.data.images.preprocessing import checked_range
 from orthores.data.plan import BatchOptions, is_number, require, require_count
 from orthores.formats.images.decoding import Decoding
+from orthores.formats.split_names import Declared
+from orthores.formats.tables import UTF_8, require_encoding
 
 _MAX_IMAGE_SIZE = 4096
 
@@ -85,26 +87,49 @@ class ImageOptions(BatchOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FolderOptions(ImageOptions):
+class LabelOptions(ImageOptions):
+    """
+    Args:
+        splits: What each of train, val and test holds, where the names do not say: a folder of
+            classes or a pattern of files, from root, or else the name of a split on the Hub.
+        image_column: The column or array that holds the images or their names, if it is not
+            recognised.
+        label_column: The column or array that holds the labels, if it is not recognised.
+        exact_labels: Labels that differ only in case, width or spacing are separate classes.
+    """
+
+    splits: Declared | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    exact_labels: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class FolderOptions(LabelOptions):
     """
     Args:
         table: A table that labels the images, as a path from root. By default one is looked for
             if there are no class folders.
-        image_column: The column or array that holds the images or their names, if it is not
-            recognised.
-        label_column: The column or array that holds the labels, if it is not recognised.
+        encoding: That of the tables, such as cp1252 or utf-16.
     """
 
     table: str | None = None
-    image_column: str | None = None
-    label_column: str | None = None
+    encoding: str = UTF_8
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(_is_path(self.table), "table", "a path", self.table)
-        for key in "image_column", "label_column":
-            name = getattr(self, key)
-            require(name is None or isinstance(name, str), key, "a name", name)
+        require_encoding(self.encoding)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubImageOptions(LabelOptions):
+    """
+    Args:
+        config: Which of the set's configs to read.
+    """
+
+    config: str | None = None
 
 
 def _is_path(value: object) -> bool:

@@ -2,26 +2,29 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from orthores.data.base import DataModule, splits_of
+from orthores.data.base import DataModule, no_test_split, splits_of
 from orthores.data.plan import is_number, require, require_count
 from orthores.data.samplers import computed_order, spread_indices
+from orthores.data.seen import NO_KEYS, History, Seen
 from orthores.data.summary import DataCheck, DataSummary, TrainedOn
+from orthores.data.text.overlap import not_in, passages_of, shared_fraction
 from orthores.data.text.windows import ScoringWindows, TrainingWindows
 from orthores.errors import InputError
-from orthores.formats.text.files import NAMES_SHOWN, listed, warn_of_doubtful_files
+from orthores.formats.files import NAMES_SHOWN, listed
+from orthores.formats.split_names import SPLITS, Declared
 from orthores.formats.text.tokens import Tokens
 from orthores.formats.text.vocabulary import Vocabulary, from_description, named_vocabulary
 
 _SAMPLED_PLACES, _SAMPLED_TOKENS = 32, 64
 _VAL_FRACTION = 0.1
+_MAX_REMEMBERED_DOCUMENTS = 1 << 20
 
 
 class WindowDataModule(DataModule):
@@ -38,6 +41,10 @@ class WindowDataModule(DataModule):
         val_tokens: Validate on at most this many targets, from the start of the split.
         holdout: Validate on this share of the training tokens instead, at their end, which keeps
             the usual validation text for `test`.
+        splits: What each of train, val and test holds, where the names do not say: patterns of
+            files or folders, from root, or else the names of splits on the Hub.
+        max_overlap: The largest share of a scored text that may also stand in the training text,
+            as quotations and boilerplate do. More is refused.
     """
 
     default_task = "language"
@@ -54,6 +61,8 @@ class WindowDataModule(DataModule):
         val_fraction: float = _VAL_FRACTION,
         val_tokens: int | None = None,
         holdout: float | None = None,
+        splits: Declared | None = None,
+        max_overlap: float = 0.02,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -62,6 +71,8 @@ class WindowDataModule(DataModule):
         require(fraction, "val_fraction", "a number between 0 and 1", val_fraction)
         share = holdout is None or (is_number(holdout) and 0 <= holdout < 1)
         require(share, "holdout", "a number from 0 to below 1", holdout)
+        share = is_number(max_overlap) and 0 <= max_overlap <= 1
+        require(share, "max_overlap", "a number from 0 to 1", max_overlap)
         if vocab_size is not None:
             require_count("vocab_size", vocab_size, 1, 1 << 24)
         if val_tokens is not None:
@@ -71,9 +82,9 @@ class WindowDataModule(DataModule):
         self.given_size = vocab_size
         self.network_tokenizer: str | None = None
         self.recalled: Vocabulary | None = None
-        self._holdout = holdout
-        self._left_out: list[Path] = []
-        self._scored: TrainedOn | None = None
+        self.declared, self._holdout, self._max_overlap = splits, holdout, max_overlap
+        self._left_out: Sequence[object] = []
+        self._kept: dict[str, Tokens] = {}  # what is scored of a split, if that is not all of it
 
     # What a subclass says.
 
@@ -94,22 +105,37 @@ class WindowDataModule(DataModule):
         """Tells sets apart by their sizes and a sample of their tokens, since they may be huge."""
         return _sampled_digest(self._found)
 
-    def notes(self) -> list[str]:
-        """Further lines for `check-data`."""
+    def _sources(self, split: str) -> Sequence[object]:
+        """The files of a split as it is found."""
         return []
 
-    @cached_property
-    def _files(self) -> dict[str, list[Path]]:
-        return {}
+    def _cut_validation(self, whole: Tokens) -> tuple[Tokens, Tokens]:
+        cut = self.training_tokens(len(whole))
+        return whole[:cut], whole[cut:]
+
+    def _document_keys(self, tokens: Tokens) -> np.ndarray:
+        """Of the documents that lie wholly in these tokens, where documents are known."""
+        return NO_KEYS
+
+    def _leave_out_documents(self, split: str, keys: np.ndarray, use: str) -> list[str]:
+        return []
+
+    def _is_cut_from_one_text(self, split: str) -> bool:
+        """Such a text may repeat itself, and is still scored as it stands."""
+        return self._origin(self.splits[split]) == "train"
 
     def _counts_bytes(self) -> bool:
         """Whether the held-out tokens' bytes are those of the text that they came from."""
         return True
 
+    @property
+    def _has_own_fraction(self) -> bool:
+        return self.val_fraction != _VAL_FRACTION
+
     def _unused_options(self, stage: str) -> dict[str, str]:
         """Those that are set and would change nothing, each with the reason."""
         unused = {}
-        if self.val_fraction != _VAL_FRACTION and "val" in self._found:
+        if self._has_own_fraction and "val" in self._found:
             unused["val_fraction"] = f"{self._found['val'].source} is named for validation"
         if self._holdout and "test" in self._found:
             unused["holdout"] = f"{self._found['test'].source} is the test split already"
@@ -135,25 +161,33 @@ class WindowDataModule(DataModule):
         return self.find_tokens()
 
     @cached_property
-    def splits(self) -> dict[str, Tokens]:
+    def _uncapped(self) -> dict[str, Tokens]:
         splits = dict(self._found)
         if self._is_other_text and len(splits) == 1:
             splits = dict.fromkeys(("val", "test"), *splits.values())
         if "train" in splits and "val" not in splits:
-            whole = splits["train"]
-            cut = self.training_tokens(len(whole))
-            splits |= {"train": whole[:cut], "val": whole[cut:]}
-        if (
-            "train" in splits
-            and "test" not in splits
-            and (share := self._applied("holdout", self._holdout))
-        ):
+            splits["train"], splits["val"] = self._cut_validation(splits["train"])
+        share = self._applied("holdout", self._holdout)
+        if share and "train" in splits and "test" not in splits:
             whole = splits["train"]
             cut = int(len(whole) * (1 - share))
             splits = {"train": whole[:cut], "val": whole[cut:], "test": splits["val"]}
-        if "val" in splits and (cap := self._applied("val_tokens", self.val_tokens)):
+        return splits
+
+    @cached_property
+    def splits(self) -> dict[str, Tokens]:
+        splits, cap = dict(self._uncapped), self._applied("val_tokens", self.val_tokens)
+        if cap and "val" in splits:
             splits["val"] = splits["val"][: cap + 1]
         return splits
+
+    def _tokens(self, split: str) -> Tokens:
+        if split not in self.splits:
+            source = next(iter(self._found.values())).source
+            if split == "test" and "train" in self.splits:
+                raise no_test_split(source)
+            raise InputError(f"{source}: has no {split} split; name a file for it")
+        return self._kept.get(split, self.splits[split])
 
     @cached_property
     def _is_other_text(self) -> bool:
@@ -182,13 +216,7 @@ class WindowDataModule(DataModule):
         return self.vocabulary.start if self.vocabulary else None
 
     def batch_reader(self, split: str) -> TrainingWindows | ScoringWindows:
-        if split not in self.splits:
-            raise InputError(
-                f"{next(iter(self._found.values())).source}: has no {split} split; for one, put a "
-                f"file with {split} as its name beside the others, and give the folder as data.root"
-                + (", or train with data.holdout" if split == "test" else "")
-            )
-        tokens, needed = self.splits[split], self.context + 1 if split == "train" else 2
+        tokens, needed = self._tokens(split), self.context + 1 if split == "train" else 2
         if len(tokens) < needed:
             raise InputError(
                 f"{tokens.source}: is too short; its {split} split has {len(tokens):,} token(s), "
@@ -200,6 +228,9 @@ class WindowDataModule(DataModule):
                 tokens, self.context, self.options.seed, not repeats, self._start
             )
         return ScoringWindows(tokens, self.context, self._token_bytes, self._start)
+
+    def setup(self, stage: str = "fit") -> None:
+        self.notes = [*self._own_copies] if self._scored is None else []
 
     def split_size(self, split: str) -> int:
         return len(self.batch_reader(split))
@@ -219,8 +250,6 @@ class WindowDataModule(DataModule):
         for name, reason in self._unused_options(stage).items():
             if self._scored is None or name in self._scored.flagged:
                 raise InputError(f"data.{name} would have no effect, since {reason}; leave it out")
-        if stage == "fit" and (root := getattr(self, "root", None)):
-            warn_of_doubtful_files(self._files, self._left_out, Path(root).expanduser())
         return DataSummary(
             facts=self.facts(),
             sizes={name: self.split_size(name) for name in names},
@@ -231,28 +260,30 @@ class WindowDataModule(DataModule):
         )
 
     def _digests(self, split: str) -> dict[str, str]:
-        return {"validation": _sampled_digest({split: self.splits[split]})}
+        return {"validation": _sampled_digest({"val": self._tokens(split)})}
 
-    def _origin(self, split: str) -> str:
-        """The split of the files that it was cut from."""
-        shards = self.splits[split].shards
-        return next(name for name, whole in self._found.items() if whole.shards is shards)
+    def _origin(self, tokens: Tokens) -> str:
+        """The split of the files that they were cut from."""
+        return next(name for name, whole in self._found.items() if whole.shards is tokens.shards)
 
     def _account(self, names: Collection[str], most: int | None) -> Iterator[str]:
         """Where each split comes from, with at most `most` names of files in a line."""
-        for split in filter(names.__contains__, ("train", "val", "test")):
-            tokens, origin = self.splits[split], self._origin(split)
-            whole, files = self._found[origin], listed(self._files.get(origin, []), most)
+        for split in filter(names.__contains__, SPLITS):
+            tokens = self.splits[split]
+            origin = self._origin(tokens)
+            whole, files = self._found[origin], listed(self._sources(origin), most)
             part = f"tokens {tokens.start:,} to {tokens.stop:,} of the {len(whole):,} in"
             windows = self.split_size(split) if len(tokens) > 1 else 0
             capped = split == "val" and len(tokens) - 1 == self.val_tokens
             yield (
-                f"{split}: {len(tokens):,} tokens in {windows:,} windows of {self.context}, "
+                f"{split}: {len(self._tokens(split)):,} tokens in {windows:,} windows of "
+                f"{self.context}, "
                 f"from {part if len(tokens) < len(whole) else 'all of'} {files or tokens.source}"
                 + (", as far as data.val_tokens allows" if capped else "")
             )
         if self._left_out:
             yield f"left out: {listed(self._left_out, most)}"
+        yield from self.notes
         if not self._counts_bytes():
             yield (
                 "There is no score in bits per byte: the tokenizer changes or drops some of this "
@@ -268,8 +299,62 @@ class WindowDataModule(DataModule):
         lines += self._account(self.splits, None)
         ids = self.batch_reader("train")[np.array([summary.sizes["train"] // 2])][0][0].tolist()
         window = self.vocabulary.decode(ids) if self.vocabulary else ids
-        lines += [*self.notes(), f"A training window: {window!r}"]
+        lines += [*self._further_checks(), f"A training window: {window!r}"]
         return DataCheck("\n".join([*lines, "Every token is within the vocabulary."]), True)
+
+    def _further_checks(self) -> list[str]:
+        return []
+
+    # Keeping what a model has seen out of its scores.
+
+    @cached_property
+    def _own_copies(self) -> list[str]:
+        """Leaves out of each scored split what the others have, and says so."""
+        if "train" not in self.splits:
+            return []
+        notes = []
+        for split in filter(self.splits.__contains__, ("val", "test")):
+            is_searched = not self._is_cut_from_one_text(split)
+            trained = self._seen("train", is_searched)
+            validated = self._seen("val", is_searched) if split == "test" else Seen()
+            notes += self._leave_out(split, History(trained, validated))
+        return notes
+
+    def _seen(self, split: str, with_passages: bool = True) -> Seen:
+        tokens = self._uncapped[split]
+        return Seen(self._document_keys(tokens), (passages_of(tokens),) if with_passages else ())
+
+    def leave_out_seen(self, memory: Mapping[str, Any], stage: str) -> list[str]:
+        history = History.in_memory(memory)
+        if stage == "fit":
+            self._history = history
+        return self._leave_out(splits_of(stage)[-1], history)
+
+    def _leave_out(self, split: str, history: History) -> list[str]:
+        notes = []
+        for use, seen in history.barred_from(split).items():
+            notes += self._leave_out_documents(split, seen.keys, use)
+            tokens = self._tokens(split)
+            share = max((shared_fraction(part, tokens) for part in seen.passages), default=0)
+            if share > self._max_overlap:
+                raise InputError(
+                    f"{tokens.source}: about {share:.0%} of the {split} split is text that is also "
+                    f"{use}; score other text, or raise data.max_overlap if that much is meant",
+                    key="data.max_overlap",
+                )
+        return notes
+
+    def _own_history(self) -> History:
+        """Without the passages that are in its own scored splits, which have been accepted."""
+
+        def seen(split: str, *later: str) -> Seen:
+            whole = self._seen(split)
+            keys, (passages,) = whole.keys, whole.passages
+            for name in filter(self.splits.__contains__, later):
+                passages = not_in(passages, self._uncapped[name])
+            return Seen(np.array(keys[:_MAX_REMEMBERED_DOCUMENTS]), (passages,))
+
+        return History(seen("train", "val", "test"), seen("val", "test"))
 
     # What weights expect of the tokens.
 
@@ -278,6 +363,7 @@ class WindowDataModule(DataModule):
             "vocabulary": self.vocabulary.description() if self.vocabulary else None,
             "context": self.context,
             "trained_on": {"fingerprint": self.fingerprint(), "tokens": len(self.splits["train"])},
+            **(self._own_history() | self._history).as_memory(),
         }
 
     def recall(self, memory: Mapping[str, Any]) -> None:
@@ -311,9 +397,16 @@ class WindowDataModule(DataModule):
             )
 
     def _refuse_training_text(self, memory: Mapping[str, Any]) -> None:
-        seen = memory.get("trained_on")
-        same_tokens = seen and seen["fingerprint"] == self.fingerprint()
-        if seen and same_tokens and seen["tokens"] > len(self.splits["train"]):
+        if not (trained := memory.get("trained_on")):
+            return
+        is_same = trained["fingerprint"] == self.fingerprint()
+        if self._scored and not (is_same or self._is_other_text or "seen" in memory):
+            raise InputError(
+                f"{self._tokens('val').source}: the run's text has changed or is divided in "
+                "another way, and these weights do not record what they were trained on; restore "
+                "the text, or declare its old splits with data.splits"
+            )
+        if is_same and trained["tokens"] > len(self.splits["train"]):
             option = (
                 f"holdout: {self._holdout}"
                 if self._holdout

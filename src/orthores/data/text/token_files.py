@@ -11,7 +11,7 @@ from orthores.data.summary import DataSummary
 from orthores.data.text.datamodule import WindowDataModule
 from orthores.errors import InputError
 from orthores.formats.cache import entry_name, file_digest
-from orthores.formats.files import name_files
+from orthores.formats.files import listed
 from orthores.formats.text.files import files_by_split, is_token_file
 from orthores.formats.text.tokens import Tokens, open_shard, read_meta
 from orthores.formats.text.vocabulary import Characters, Vocabulary, named_vocabulary
@@ -60,7 +60,7 @@ class TokenDataModule(WindowDataModule):
     def find_tokens(self) -> dict[str, Tokens]:
         size = self.ids_in_use()  # a token in the padding would be another tokenizer's
         return {
-            split: Tokens.of([open_shard(path, size) for path in paths], name_files(paths), size)
+            split: Tokens.of([open_shard(path, size) for path in paths], listed(paths, 1), size)
             for split, paths in self._files.items()
         }
 
@@ -72,9 +72,12 @@ class TokenDataModule(WindowDataModule):
         digests = [file_digest(file) for _, files in sorted(self._files.items()) for file in files]
         return replace(summary, settings=summary.settings | {"content": entry_name(*digests)[:16]})
 
+    def _sources(self, split: str) -> list[Path]:
+        return self._files[split]
+
     @cached_property
     def _files(self) -> dict[str, list[Path]]:
-        files, others = files_by_split(self.root, is_token_file)
+        files, others = files_by_split(self.root, self.declared, is_token_file)
         self._left_out = [file for file in others if file.name != "meta.pkl"]
         return files
 

@@ -1,9 +1,8 @@
 """A user's images and labels as NumPy arrays in .npz files, as Keras and MedMNIST ship them."""
 
-import warnings
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,19 +12,21 @@ from numpy.lib.npyio import NpzFile
 from PIL import Image
 
 from orthores.errors import InputError
-from orthores.formats.cache import entry_name
+from orthores.formats.cache import entry_name, key_of
 from orthores.formats.files import regular_size, stamp_files
 from orthores.formats.images.decoding import to_rgb
 from orthores.formats.images.depth import to_eight_bits
 from orthores.formats.images.labels import Columns, NoColumn, class_name, labelled
 from orthores.formats.images.splits import MAX_HELD_BYTES, ImageSource, Split, SplitReaders
-from orthores.formats.split_names import split_named, split_of_file, without_split
+from orthores.formats.split_names import doubtful_split, split_named, without_split
 
 _CHANNELS = (1, 3, 4)
 _CLASS_NAMES = ("classes", "classnames", "labelnames", "targetnames")
 
 
-def find_arrays(root: Path, files: Sequence[Path], columns: Columns) -> SplitReaders:
+def find_arrays(
+    files: Mapping[Path, str | None], columns: Columns, notes: list[str]
+) -> SplitReaders:
     """A split is named by its arrays, such as `x_train`, or by its file."""
     places: dict[str, tuple[Path, str, str, list[str]]] = {}
     for path in files:
@@ -41,21 +42,19 @@ def find_arrays(root: Path, files: Sequence[Path], columns: Columns) -> SplitRea
         elif len(groups) > 1:
             groups.pop(None, None)
         for named_for, group in groups.items():
-            split = named_for or split_of_file(path, root) or "train"
-            images = columns.pick_image(group, path)
+            split = named_for or files[path] or "train"
+            if split == "train" and files[path] not in (None, "train"):
+                raise doubtful_split(path, f"is named for {files[path]}, but holds training arrays")
+            images = columns.pick("image", group, path)
             try:
-                labels = columns.pick_label(group, path)
+                labels = columns.pick("label", group, path)
             except NoColumn:
                 if split != "test":
                     raise
-                warnings.warn(f"{path}: {images} has no labels, and is not used", stacklevel=2)
+                notes.append(f"left out: {images} in {path}, which has no labels")
                 continue
             if split in places:
-                raise InputError(
-                    f"{places[split][0]} and {path} could each be the {split} split; set data.root "
-                    "to one of them",
-                    key="data.root",
-                )
+                raise doubtful_split(path, f"holds a {split} split, as does {places[split][0]}")
             places[split] = path, images, labels, declared
     return {split: partial(_read_split, *place) for split, place in places.items()}
 
@@ -135,6 +134,9 @@ class _ArrayImages(ImageSource):
             return to_rgb(Image.fromarray(values))
         name = f"{self._path}, {self._name}[{index}]"
         return to_rgb(to_eight_bits(values, self.decoding.value_range, name=name))
+
+    def key(self, index: int) -> bytes:
+        return key_of(self._pixels[index].tobytes())
 
     def stamp(self) -> str:
         return entry_name(stamp_files([self._path]), self._name)

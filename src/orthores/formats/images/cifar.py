@@ -12,7 +12,7 @@ from orthores.errors import InputError
 from orthores.formats.files import files_named, read_file
 from orthores.formats.images.splits import ImageArray, Split, SplitReaders
 from orthores.formats.plain_pickle import load_plain_pickle
-from orthores.formats.tables import read_cells
+from orthores.formats.tables import UTF_8, open_text
 
 _IMAGE_BYTES = 3 * 32 * 32
 
@@ -80,7 +80,8 @@ class CifarFormat:
         if not path.exists():
             return self.classes
         if binary:
-            return [name for _, cells in read_cells(path) for name in cells if name]
+            with open_text(path, UTF_8) as file:
+                return file.read().split()
         (names,) = _pickled_values(path, f"{self.key_prefix}label_names")
         return [_as_text(name) for name in names]
 

@@ -76,7 +76,7 @@ def _other_byte_order(arguments: object) -> str | tuple[object, ...]:
 
 
 def describe_collapse(sample: Sequence[Image.Image]) -> str | None:
-    """A warning, if at least half of the deep images have lost most of their levels."""
+    """What is wrong, if at least half of the deep images have lost most of their levels."""
     deep = [(image, np.unique(image.info[_STORED]())) for image in sample if is_deep(image)]
     collapsed = []
     for image, values in deep:

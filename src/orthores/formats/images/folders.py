@@ -1,11 +1,9 @@
 """Class folders: `<split>/<class>/**/<image>`."""
 
 import os
-import re
 import time
 import unicodedata
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,31 +12,38 @@ import numpy as np
 
 from orthores.errors import InputError
 from orthores.formats.cache import Index, cached_index, entry_name, index_path
-from orthores.formats.files import broken_links, images_below, images_in, subfolders
+from orthores.formats.files import (
+    broken_links,
+    has_images,
+    images_below,
+    images_in,
+    listed,
+    subfolders,
+)
 from orthores.formats.images.splits import ImageFiles, PackedNames, Split, SplitReaders, pack_names
-from orthores.formats.split_names import split_called, splits_mentioned
+from orthores.formats.split_names import (
+    doubtful_split,
+    is_only_a_split,
+    split_called,
+    splits_mentioned,
+)
 
-_NOT_VALID = re.compile(r"(in|non|not)[-_ ]?valid")
 # File systems keep times in steps of up to 2 s, so a newer folder can change again unnoticed.
 _SETTLING_NS = 2_000_000_000
 _MISSING, _UNSETTLED = (0, 0), (-1, -1)
 
 
 def split_folders(folder: Path) -> dict[str, Path]:
+    """Those that are named for a split. `train` wins over `old_train`."""
     children = [*subfolders(folder), *broken_links(folder)]
-    named = {child: split for child in children if (split := split_called(child.name))}
-    has_opposite = any(_NOT_VALID.fullmatch(child.name.lower()) for child in children)
-    outnumbered = len(children) > 2 * len(named) or (has_opposite and len(named) == 1)
-    if outnumbered and all(map(is_flat, named)):
-        return {}  # these are classes, such as the vehicle `train`, or `valid` beside `invalid`
+    plain = {split_called(child.name) for child in children if is_only_a_split(child.name)}
     found: dict[str, Path] = {}
-    for child, split in named.items():
-        if split in found and found[split].resolve() != child.resolve():
-            raise InputError(
-                f"{folder}: both {found[split].name} and {child.name} could be the {split} split; "
-                "rename one"
-            )
-        found[split] = child
+    for child in children:
+        split = split_called(child.name)
+        if split is None or (split in plain and not is_only_a_split(child.name)):
+            continue
+        if found.setdefault(split, child).resolve() != child.resolve():
+            raise doubtful_split(child, f"could be the {split} split, as could {found[split]}")
     return found
 
 
@@ -54,153 +59,157 @@ def is_flat(split: Path) -> bool:
 
 
 def find_class_folders(folder: Path, *, cache: Path) -> dict[str, Callable[[], Split]]:
-    splits = split_folders(folder)
-    if "val" in splits and "test" in splits and is_flat(splits["test"]):
-        del splits["test"]  # unlabelled, as competitions ship it
+    """Of a published set. A test folder without labels is left out."""
     return {
-        name: partial(read_class_folders, path, training=name == "train", cache=cache)
-        for name, path in splits.items()
+        split: partial(read_class_folders, path, split, cache)
+        for split, path in split_folders(folder).items()
+        if split != "test" or not is_flat(path)
     }
 
 
-def read_class_folders(split: Path, *, training: bool, cache: Path) -> Split:
-    folder = content_of(split)
-    if not subfolders(folder) and images_in(folder):
-        raise InputError(
-            f"{folder}: the images have no labels; put them in one folder for each class"
-        )
+def read_class_folders(
+    place: Path,
+    split: str,
+    cache: Path,
+    *,
+    without: Collection[Path] = (),
+    check: Callable[[list[Path], list[Path]], None] = lambda classes, inner: None,
+) -> Split:
+    """`check` gets the class folders, and the folders at any depth inside them."""
+    folder = content_of(place)
+    classes = [child for child in subfolders(folder) if child not in without]
     if loose := images_in(folder):
+        if not classes:
+            raise InputError(f"{folder}: the images have no labels; give each class a folder")
         raise InputError(f"{loose[0]}: lies beside the class folders, so it has no label")
     if broken := broken_links(folder):
         raise InputError(f"{broken[0]}: links to {broken[0].readlink()}, which does not exist")
+    return _read_classes({child: child.name for child in classes}, folder, split, cache, check)
+
+
+def _read_classes(
+    names: Mapping[Path, str],
+    origin: Path,
+    split: str,
+    cache: Path,
+    check: Callable[[list[Path], list[Path]], None] = lambda classes, inner: None,
+) -> Split:
     # macOS and Linux spell accents differently; one spelling gives one class order.
-    children = sorted((unicodedata.normalize("NFC", c.name), c) for c in subfolders(folder))
-    paths, counts = list_images([child for _, child in children], cache)
-    if training and len(paths) and not counts.all():
-        _, empty = children[counts.argmin()]
+    names = {folder: unicodedata.normalize("NFC", name) for folder, name in names.items()}
+    folders = sorted(names, key=lambda folder: (names[folder], folder))
+    index = _listing(folders, cache)
+    watched = map(Path, PackedNames(index["watched"].tobytes()))
+    check(folders, [path for path in watched if path not in names and path.is_dir()])
+    counts = index["counts"]
+    if split == "train" and counts.any() and not counts.all():
+        empty = folders[counts.argmin()]
         raise InputError(f"{empty}: this class has no training images; add some or remove it")
-    names = [name for (name, _), count in zip(children, counts, strict=True) if count]
-    number = {name: label for label, name in enumerate(dict.fromkeys(names))}
-    labels = np.repeat([number[name] for name in names], counts[counts > 0])
-    return Split.of(ImageFiles(paths), labels, list(number), origin=folder)
+    filled = [names[folder] for folder, count in zip(folders, counts, strict=True) if count]
+    number = {name: label for label, name in enumerate(dict.fromkeys(filled))}
+    labels = np.repeat([number[name] for name in filled], counts[counts > 0])
+    images = ImageFiles(PackedNames(index["names"].tobytes()))
+    images.listing_stamp = entry_name(origin, split, index["listed_at"])
+    return Split.of(images, labels, list(number), origin=origin)
 
 
-def find_own_folders(root: Path, cache: Path) -> SplitReaders:
-    """A user's set, with or without splits, in `root` or in the one folder below it."""
-    folder = _data_folder(root)
-    readers = find_class_folders(folder, cache=cache)
-    if not readers:
-        _check_children_are_classes(folder)
-        return {"train": partial(read_class_folders, folder, training=True, cache=cache)}
+# A user's own folders.
+
+
+def data_folder(root: Path) -> Path:
+    """`root`, or the one folder below it that holds all its images in further folders."""
+    filled = list(islice(filter(has_images, subfolders(root)), 2))
+    is_wrapper = len(filled) == 1 and not is_only_a_split(filled[0].name) and not is_flat(filled[0])
+    return data_folder(filled[0]) if is_wrapper and not images_in(root) else root
+
+
+def has_split_folders(folder: Path) -> bool:
+    """A folder with such a name and no folders in it may be a class, as CIFAR-100's `train` is."""
+    return any(split_called(child.name) and not is_flat(child) for child in subfolders(folder))
+
+
+def has_class_folders(folder: Path) -> bool:
+    if has_split_folders(folder):
+        return True
+    classes = (child for child in subfolders(folder) if not splits_mentioned(child.name))
+    return len(list(islice(filter(has_images, classes), 2))) == 2
+
+
+def find_own_folders(folder: Path, cache: Path, notes: list[str]) -> SplitReaders:
+    if not has_split_folders(folder):
+        return _without_split_folders(folder, cache)
     splits = split_folders(folder)
-    if "test" in splits and "test" not in readers:
-        warnings.warn(f"{splits['test']}: has no labels, so `test` uses val", stacklevel=2)
-    others = [child.name for child in subfolders(folder) if child not in splits.values()]
-    if others and "train" in readers and "val" not in readers:
-        source = "is the test split" if "test" in readers else "is held out of train"
-        warnings.warn(
-            f"{folder}: no folder is named val, so validation {source}, and these are not "
-            f"used: {', '.join(others)}",
-            stacklevel=2,
-        )
+    others = [c for c in subfolders(folder) if c not in splits.values() and has_images(c)]
+    if "test" in splits and is_flat(splits["test"]):
+        notes.append(f"left out: {splits.pop('test')}, which has no labels")
+    if others and not ("train" in splits and len(splits) > 1):
+        raise doubtful_split(others[0], "is named for no split, but lies beside the splits")
+    if others:
+        notes.append(f"left out: {listed(others)}")
+    readers = {name: partial(read_class_folders, splits[name], name, cache) for name in splits}
+    if "train" in readers:
+        readers["train"] = partial(readers["train"], check=_refuse_evaluation_folders)
     return readers
 
 
-def likely_classes(root: Path) -> list[Path]:
-    """The folders that would be the classes, if there are two with images in them."""
-    try:
-        with warnings.catch_warnings(action="ignore"):  # given when the folders are used
-            folder = _data_folder(root)
-        splits = split_folders(folder)
-        if not splits:
-            _refuse_misnamed_splits(folder)
-        first = content_of(splits.get("train") or next(iter(splits.values()), folder))
-        children = subfolders(first)
-        filled = (child for child in children if any(images_below(child)))
-        return children if len(list(islice(filled, 2))) == 2 else []
-    except InputError:  # raised again if no other layout is found
-        return []
+def _without_split_folders(folder: Path, cache: Path) -> SplitReaders:
+    classes = subfolders(folder)
+    if not (classes and all(_holds_only_splits(child) for child in classes)):
+        return {"train": partial(read_class_folders, folder, "train", cache, check=_check_classes)}
+    names: dict[str, dict[Path, str]] = {}  # as in cat/train and cat/val
+    for child in classes:
+        for split, inner in split_folders(child).items():
+            names.setdefault(split, {})[inner] = child.name
+    return {split: partial(_read_classes, names[split], folder, split, cache) for split in names}
 
 
-def _data_folder(root: Path) -> Path:
-    """`root`, or the one data set inside it."""
-    if split_folders(root):
-        return root
-    children = subfolders(root)
-    inside = [c for c in children if not all(map(is_flat, split_folders(c).values()))]
-    if len(inside) > 1:
-        raise InputError(
-            f"data.root: {root} holds several data sets; choose one of "
-            + ", ".join(child.name for child in inside)
-        )
-    if len(children) == 1 and not is_flat(children[0]):
-        return _data_folder(children[0])
-    if inside and (beside := [c.name for c in children if c != inside[0] and images_in(c)]):
-        warnings.warn(
-            f"{root}: the data set is taken from {inside[0].name}, and the images in these are not "
-            f"used: {', '.join(beside)}",
-            stacklevel=3,
-        )
-    return inside[0] if inside else root
-
-
-def _refuse_misnamed_splits(folder: Path) -> None:
-    """Images count at any depth, so splits under other names would pass for two classes."""
+def _holds_only_splits(folder: Path) -> bool:
     children = subfolders(folder)
-    train = next((c for c in children if "train" in splits_mentioned(c.name)), None)
-    val = next((c for c in children if splits_mentioned(c.name) - {"train"}), None)
-    # Among many flat folders, train_station and test_tube are classes.
-    if train and val and train != val and (len(children) <= 3 or not is_flat(train)):
-        raise InputError(
-            f"{folder}: {train.name} and {val.name} look like splits, but would be taken for "
-            "classes; rename them to train and val"
-        )
+    are_splits = children and all(is_only_a_split(c.name) and is_flat(c) for c in children)
+    return bool(are_splits) and not images_in(folder)
 
 
-def _check_children_are_classes(folder: Path) -> None:
-    _refuse_misnamed_splits(folder)
-    children = subfolders(folder)
-    if children and all(_holds_splits(child) for child in children):
-        warnings.warn(
-            f"{folder}: the splits inside each class are pooled and divided anew; to keep them, "
-            "arrange the images as train/CLASS and val/CLASS",
-            stacklevel=3,
-        )
-    elif nested := [child.name for child in children if _repeats_names(child, children)]:
-        warnings.warn(
-            f"{folder}: the classes are {', '.join(c.name for c in children[:6])}, but the folders "
-            f"in {nested[0]} look like classes too; if they are, point data.root there",
-            stacklevel=3,
-        )
+def _check_classes(classes: list[Path], inner: list[Path]) -> None:
+    """Images count at any depth, so splits, or whole sets, could pass for classes."""
+    mentioned = [splits_mentioned(folder.name) for folder in classes]
+    if len(classes) <= 3 and {"train"} in mentioned and any(m - {"train"} for m in mentioned):
+        raise _not_a_class(classes[mentioned.index({"train"})], "it looks like a split")
+    _refuse_evaluation_folders(classes, inner)
+    names = [folder.name for folder in (*classes, *inner) if folder.parent in classes[:2]]
+    names += [folder.name for folder in classes]
+    repeated = {name for name in names if names.count(name) > 1} if inner else set()
+    repeated |= {folder.name for folder in inner} & {folder.name for folder in classes}
+    if len(repeated) > 1:
+        holder = next(folder.parent for folder in inner if folder.name in repeated)
+        raise _not_a_class(holder, "the folders in it look like classes too")
 
 
-def _repeats_names(child: Path, children: list[Path]) -> bool:
-    """As after unzipping twice, or with images and masks side by side."""
-    inner = {folder.name for folder in subfolders(child)}
-    if len(inner) < 2:
-        return False
-    neighbour = children[children.index(child) - 1]
-    beside = [*children, *(subfolders(neighbour) if neighbour != child else ())]
-    return inner <= {folder.name for folder in beside}
+def _refuse_evaluation_folders(classes: list[Path], inner: list[Path]) -> None:
+    has_invalid = any(folder.name.lower() == "invalid" for folder in classes)
+    for folder in *classes, *inner:
+        is_for_scoring = is_only_a_split(folder.name) and split_called(folder.name) != "train"
+        if is_for_scoring and not (has_invalid and folder.name.lower() == "valid"):
+            raise _not_a_class(folder, "it is named for evaluation")
 
 
-def _holds_splits(folder: Path) -> bool:
-    return sum(bool(split_called(child.name)) for child in subfolders(folder)) > 1
+def _not_a_class(folder: Path, doubt: str) -> InputError:
+    return InputError(
+        f"{folder}: would be trained on as part of a class, but {doubt}; move it, choose another "
+        "data.root, or name the folder that holds the classes, as with --data.splits.train .",
+        key="data.splits",
+    )
 
 
-def list_images(folders: list[Path], cache: Path) -> tuple[PackedNames, np.ndarray]:
-    """The images at any depth of each of some sibling folders, and how many each has.
+def _listing(folders: list[Path], cache: Path) -> Index:
+    """The images at any depth of each folder, and how many each has.
 
     The list is cached until a folder changes. Adding, removing or renaming a file changes its
     folder's times, so a thousand folders vouch for a million files.
     """
-    path = index_path(cache, "files", *(folder.parent.absolute() for folder in folders[:1]))
-    index = cached_index(path, entry_name(*folders), partial(_list, folders), _is_current)
-    return PackedNames(index["names"].tobytes()), index["counts"]
+    path = index_path(cache, "listing", *(folder.absolute() for folder in folders[:1]))
+    return cached_index(path, entry_name(*folders), partial(_list, folders), _is_current)
 
 
 def _times(path: str) -> tuple[int, int]:
-    """Tools such as rsync set the modification time back, but none can set the change time."""
     try:
         status = os.stat(path)  # noqa: PTH116
     except OSError:
@@ -221,6 +230,7 @@ def _list(folders: list[Path]) -> Index:
         "counts": np.array([block.count(0) for block in blocks], dtype=np.int64),
         "watched": np.frombuffer(pack_names(watched), dtype=np.uint8),
         "times": np.array(list(watched.values()), dtype=np.int64),
+        "listed_at": np.array(time.time_ns()),
     }
 
 

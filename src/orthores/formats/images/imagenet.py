@@ -3,17 +3,17 @@
 import io
 import re
 import tarfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
 
 from orthores.errors import InputError
-from orthores.formats.files import files_named, has_image_suffix, images_in
+from orthores.formats.files import files_named, has_image_suffix, images_in, listed, read_file
 from orthores.formats.images.archives import DAMAGE
 from orthores.formats.images.folders import content_of, find_class_folders, is_flat, split_folders
 from orthores.formats.images.splits import ImageFiles, Split, SplitReaders
+from orthores.formats.images.tabled import image_id
 from orthores.formats.images.tars import Member, Scanner, index_archives, regular_files
-from orthores.formats.tables import read_cells
 
 WNID = re.compile(r"n\d{8}")
 _TRAIN_ARCHIVE = "ILSVRC2012_img_train.tar"
@@ -174,39 +174,21 @@ def _scan_shard(shard: tarfile.TarFile) -> Iterator[Member]:
         yield Member(image.name, image.offset_data, image.size, labels[key])
 
 
-def _image_id(name: str) -> str:
-    """Tables name an image with or without its extension."""
-    name = name.rpartition("/")[2]
-    return (name.rpartition(".")[0] if has_image_suffix(name) else name).lower()
-
-
 def _read_annotated(folder: Path, table: Path) -> Split:
-    """Every image needs a row, and every row an image."""
+    """Every image needs a row, and every row an image. A row has its image before its wnid."""
     paths = images_in(folder)
-    by_id = {_image_id(Path(path).name): path for path in paths}
+    by_id = {image_id(path): path for path in paths}
     labels: dict[str, str] = {}
-    for where, image, label in _rows(table, by_id):
-        path = by_id.get(_image_id(image))
-        if path is None:
-            raise InputError(f"{where}: the image {image} is not in {folder}")
-        if label is None:
-            raise InputError(f"{where}: the image {image} has no label")
-        if labels.setdefault(path, label) != label:
-            raise InputError(f"{where}: {image} is labelled {labels[path]} and {label}")
+    for number, line in enumerate(read_file(table).decode("utf-8-sig", "replace").splitlines(), 1):
+        where, words = f"{table}: line {number}", re.findall(r"[^\s,;\"']+", line)
+        path = next(filter(None, (by_id.get(image_id(word)) for word in words[:2])), None)
+        label = next(filter(WNID.fullmatch, map(str.lower, words[1:3])), None)
+        if label and not path:  # a line with neither is a header
+            raise InputError(f"{where}: the image {words[0]} is not in {folder}")
+        if path and not label:
+            raise InputError(f"{where}: the image {words[0]} has no label")
+        if path and label and labels.setdefault(path, label) != label:
+            raise InputError(f"{where}: {words[0]} is labelled {labels[path]} and {label}")
     if missing := [path for path in paths if path not in labels]:
-        more = f" (nor have {len(missing) - 1} more images)" if len(missing) > 1 else ""
-        raise InputError(f"{missing[0]}: has no label in {table}{more}")
+        raise InputError(f"{listed(missing, 1)}: has no label in {table}")
     return Split.of_names(ImageFiles(paths), [labels[path] for path in paths], origin=table)
-
-
-def _rows(table: Path, images: Mapping[str, str]) -> Iterator[tuple[str, str, str | None]]:
-    """Place, image and label. In Kaggle's table the label is the first word of its cell."""
-    for where, cells in read_cells(table):
-        words = [word.strip("'") for word in " ".join(cells).split()]
-        wnid = next((word.lower() for word in words if WNID.fullmatch(word.lower())), None)
-        image = next((word for word in words if _image_id(word) in images), None)
-        if image is None and (wnid or any(map(has_image_suffix, words[:1]))):
-            image = words[0]
-        if image is not None:  # anything else is a header, a title or a blank line
-            following = words[words.index(image) + 1 :]
-            yield where, image, wnid or next((w for w in following[:1] if not w.isdigit()), None)

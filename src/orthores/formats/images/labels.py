@@ -1,17 +1,18 @@
-"""What people call their columns, and how they spell their labels."""
+"""Tables of labels: what people call their columns, and how they spell their labels."""
 
 import re
 import unicodedata
-import warnings
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from orthores.errors import InputError
+from orthores.formats.files import has_image_suffix, regular_size
 from orthores.formats.images.splits import ImageSource, Split
-from orthores.formats.split_names import without_split
-from orthores.formats.tables import INVALID
+from orthores.formats.split_names import split_named, without_split
+from orthores.formats.tables import open_delimited, open_parquet, read_json_lines
 
 # In each list, a name of an earlier group wins, and two of one group are ambiguous.
 _IMAGE_NAMES = (
@@ -25,9 +26,12 @@ _LABEL_NAMES = (
     "class classname labelname category species breed diagnosis dx",
     "target targets classid labelid categoryid y arr1",
 )
+_SPLIT_NAMES = ("split", "set", "subset", "partition", "dataset", "datasets")
+_MAX_TABLE_BYTES = 64 << 20
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _FLOAT = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]*|(\.[0-9]*)?[eE][-+][0-9]{1,2})")
 _NO_VALUE = re.compile(r"|nan|n/a|<na>|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)  # spreadsheets' errors
+_INVISIBLE = str.maketrans("", "", "\ufeff\u200b")
 
 
 class NoColumn(InputError):
@@ -42,94 +46,153 @@ class Columns:
     label: str | None = None
 
     def unclaimed(self, names: Sequence[str]) -> list[str]:
-        """The columns that the user has not named, which are all that a guess may take."""
         claimed = _called(self.image, names) + _called(self.label, names)
         return [name for name in names if name not in claimed]
 
-    def pick_image(self, names: Sequence[str], origin: Path, likely: Sequence[str] = ()) -> str:
-        """`likely` are the columns whose content looks like images."""
-        if self.image is not None:
-            return _pick([_called(self.image, names)], names, self.image, origin, "image")
-        names = self.unclaimed(names)
-        likely = [name for name in likely if name in names]
-        found = [likely] if len(likely) == 1 else _usual(_IMAGE_NAMES, likely or names)
-        return _pick(found, likely or names, None, origin, "image")
+    def count_known(self, names: Sequence[str]) -> int:
+        """How much a line looks like the header. A column that the user names counts twice."""
+        if any(map(_is_file_name, names)):
+            return 0
+        roles = [role for role in ("image", "label") if self._candidates(role, names)]
+        return len(roles) + len(names) - len(self.unclaimed(names))
 
-    def pick_label(self, names: Sequence[str], origin: Path) -> str:
-        if self.label is not None:
-            return _pick([_called(self.label, names)], names, self.label, origin, "label")
-        return _pick(_usual(_LABEL_NAMES, self.unclaimed(names)), names, None, origin, "label")
+    def pick(self, role: str, names: Sequence[str], origin: object) -> str:
+        """`role` is image or label."""
+        key, given, found = (
+            f"data.{role}_column",
+            getattr(self, role),
+            self._candidates(role, names),
+        )
+        if len(found) > 1:
+            raise InputError(
+                f"{origin}: {' and '.join(map(repr, found))} could each hold the {role}s; choose "
+                f"one with {key}",
+                key=key,
+            )
+        if not found:
+            fault = f"has no column {given!r}" if given else f"no column of {role}s is recognised"
+            shown = ", ".join(map(repr, names[:12]))
+            raise NoColumn(f"{origin}: {fault}; set {key} to one of {shown}", key=key)
+        return found[0]
+
+    def pick_image(self, likely: Sequence[str], names: Sequence[str], origin: object) -> str:
+        """`likely` are those of the columns that are seen to hold images or their files' names."""
+        likely = [] if self.image else self.unclaimed(likely)
+        return likely[0] if len(likely) == 1 else self.pick("image", likely or names, origin)
+
+    def _candidates(self, role: str, names: Sequence[str]) -> list[str]:
+        if given := getattr(self, role):
+            return _called(given, names)
+        groups, free = _IMAGE_NAMES if role == "image" else _LABEL_NAMES, self.unclaimed(names)
+        found = ([name for name in free if without_split(name) in g.split()] for g in groups)
+        return next(filter(None, found), [])
 
 
-def has_usual_name(names: Sequence[str]) -> bool:
-    return any(_usual(_IMAGE_NAMES + _LABEL_NAMES, names))
+def _is_file_name(cell: str) -> bool:
+    return "." in cell and has_image_suffix(cell)
 
 
 def _called(given: str | None, names: Sequence[str]) -> list[str]:
     """By its very name, or else loosely, so that `y_train` also finds `y_test`."""
-    if given is None:
-        return []
-    return [given] if names.count(given) == 1 else _usual([without_split(given)], names)[0]
+    if given in names or given is None:
+        return [name for name in names if name == given]
+    return [name for name in names if without_split(name) == without_split(given)]
 
 
-def _usual(groups: Sequence[str], names: Sequence[str]) -> list[list[str]]:
-    return [[name for name in names if without_split(name) in group.split()] for group in groups]
+class Row(NamedTuple):
+    where: str  # for error messages
+    image: str
+    label: str
+    split: str | None  # if the table has a column of splits
 
 
-def _pick(
-    candidates: list[list[str]], names: Sequence[str], given: str | None, origin: Path, role: str
-) -> str:
-    key, found = f"data.{role}_column", next(filter(None, candidates), [])
-    if len(found) == 1:
-        return found[0]
-    if found:
-        raise InputError(
-            f"{origin}: {' and '.join(map(repr, found))} could each hold the {role}s; choose one "
-            f"with {key}",
-            key=key,
+def read_rows(table: Path, columns: Columns, encoding: str) -> list[Row]:
+    header, rows = _read_cells(table, columns, encoding)
+    if not rows:
+        raise NoColumn(f"{table}: has no rows")
+
+    def values(name: str) -> list[Any]:
+        index = header.index(name)
+        return [cells[index] if index < len(cells) else None for _, cells in rows]
+
+    first = zip(header, rows[0][1], strict=False)
+    likely = [name for name, cell in first if _is_file_name(str(cell))]
+    image = columns.pick_image(likely, header, table)
+    label = columns.pick("label", [name for name in header if name != image], table)
+    if not any(cell not in (None, "") for cell in values(label)):
+        raise NoColumn(f"{table}: the column {label!r} is empty", key="data.label_column")
+    # A column such as `dataset` may hold something else, and then names no split at all.
+    usual = [name for name in columns.unclaimed(header) if without_split(name) in _SPLIT_NAMES]
+    split = next((name for name in usual if any(map(split_named, {*map(str, values(name))}))), None)
+    splits = [str(cell) for cell in values(split)] if split else [None] * len(rows)
+    return [
+        Row(where, _plain("" if name is None else str(name)), class_name(cell, where), part)
+        for (where, _), name, cell, part in zip(
+            rows, values(image), values(label), splits, strict=True
         )
-    wanted = f"no column of {role}s is recognised" if given is None else f"has no column {given!r}"
-    shown = ", ".join(map(repr, names[:12]))
-    raise NoColumn(f"{origin}: {wanted}; set {key} to one of {shown}", key=key)
+    ]
+
+
+def _read_cells(
+    table: Path, columns: Columns, encoding: str
+) -> tuple[list[str], list[tuple[str, list[Any]]]]:
+    """The names of the columns, and each row after its place in the file."""
+    regular_size(table, _MAX_TABLE_BYTES)
+    if table.suffix.lower() == ".parquet":
+        with open_parquet(table) as file:
+            found = enumerate(file.read(use_threads=False).to_pylist(), 1)
+            records = [(f"{table}: row {number}", record) for number, record in found]
+    elif table.suffix.lower() == ".jsonl":
+        records = list(read_json_lines(table, encoding))
+    else:
+        with open_delimited(table, encoding, columns.count_known, is_padded=True) as (names, rows):
+            return names, [(where, [cell.strip() for cell in cells]) for where, cells in rows]
+    names = list(dict.fromkeys(key for _, record in records for key in record))
+    return names, [(where, list(map(record.get, names))) for where, record in records]
 
 
 def class_name(label: object, where: str) -> str:
     """A label as text, spelled alike whichever system and tool has written it."""
-    if isinstance(label, bytes):
-        label = label.decode(errors="replace")
     if isinstance(label, list | dict):
         raise InputError(f"{where}: the label is {label!r:.60}, but an image has one class")
-    text = "" if label is None else unicodedata.normalize("NFC", str(label)).strip()
-    if _NO_VALUE.fullmatch(text):
+    text = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
+    if label is None or (name := _class_name(text)) is None:
         raise InputError(f"{where}: has no label")
-    if "\ufffd" in (shown := INVALID.sub("\ufffd", text)):  # classes that lost letters may merge
-        raise InputError(
-            f"{where}: the label {shown!r} has lost a character that is not UTF-8; save the "
-            "labels as UTF-8"
-        )
-    return without_point(text)
+    if "\ufffd" in name:  # classes that have lost letters may merge
+        raise InputError(f"{where}: the label {name!r} has lost a character; save it as UTF-8")
+    return name
 
 
-def without_point(text: str) -> str:
+@lru_cache(maxsize=1 << 16)
+def _class_name(text: str) -> str | None:
+    name = _plain(unicodedata.normalize("NFC", text))
+    return None if _NO_VALUE.fullmatch(name) else name
+
+
+def _plain(text: str) -> str:
     """Tools write 3 as 3.0 or 3.0e+00 in some files of a set, and not in others."""
+    text = text.translate(_INVISIBLE).strip()
     return str(int(float(text))) if _FLOAT.fullmatch(text) and float(text).is_integer() else text
 
 
-def labelled(images: ImageSource, names: Sequence[str], *, origin: Path) -> Split:
+def labelled(images: ImageSource, names: Sequence[str], *, origin: object) -> Split:
     """Classes in sorted order, or in that of their numbers, so that label 10 is output 10."""
     split = Split.of_names(images, names, origin=origin)
-    plain = (unicodedata.normalize("NFKC", name).casefold() for name in split.classes)
-    spellings = Counter(" ".join(name.split()) for name in plain)
-    if alike := [name for name, count in spellings.items() if count > 1]:
-        warnings.warn(
-            f"{origin}: labels such as {alike[0]!r} are written with different case, width or "
-            "spacing, and each spelling is a class of its own",
-            stacklevel=2,
-        )
     if all(map(_WHOLE_NUMBER.fullmatch, split.classes)):
         return split.relabel(sorted(split.classes, key=int), known_to="itself")
-    if all(re.fullmatch(r"-?\d+([.,]\d+)?", name) for name in split.classes) and (
-        len(split.classes) > max(len(split) // 2, 20)
-    ):
+    are_numbers = all(re.fullmatch(r"-?\d+([.,]\d+)?", name) for name in split.classes)
+    if are_numbers and len(split.classes) > max(len(split) // 2, 20):
         raise InputError(f"{origin}: the labels are measurements such as {names[0]}, not classes")
     return split
+
+
+def refuse_two_spellings(split: Split) -> None:
+    first: dict[str, str] = {}
+    for name in split.classes:
+        folded = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+        if first.setdefault(folded, name) != name:
+            raise InputError(
+                f"{split.origin}: the labels {first[folded]!r} and {name!r} differ only in case, "
+                "width or spacing; correct one, or keep both with --data.exact_labels true",
+                key="data.exact_labels",
+            )

@@ -11,7 +11,7 @@ from orthores.formats.files import subfolders
 from orthores.formats.images.archives import unpack
 from orthores.formats.images.folders import content_of, split_folders
 from orthores.formats.images.splits import SplitReaders
-from orthores.formats.split_names import split_called
+from orthores.formats.split_names import is_only_a_split
 
 Finder = Callable[[Path], SplitReaders]
 
@@ -69,7 +69,11 @@ class Layouts:
         for child in subfolders(folder) if depth < _MAX_DEPTH else ():
             name = _plain_name(child)
             named_for = next((known for known in _SETS if known in name), None)
-            if named_for not in (None, self.name) or split_called(name) or not _listable(child):
+            if (
+                named_for not in (None, self.name)
+                or is_only_a_split(child.name)
+                or not _listable(child)
+            ):
                 continue
             if named_for or _WRAPPER.fullmatch(name):
                 yield from self._candidates(child, trusted or bool(named_for), depth + 1)

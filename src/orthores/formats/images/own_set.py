@@ -1,134 +1,156 @@
-"""Telling how a user's own set is stored: as class folders, tables, parquet or arrays."""
+"""A user's own set: class folders, files with tables of labels, parquet or arrays."""
 
-import re
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from orthores.errors import InputError
-from orthores.formats.files import files_ending, images_below, subfolders
+from orthores.formats.files import files_ending, has_images, listed, subfolders
+from orthores.formats.images import folders
 from orthores.formats.images.arrays import find_arrays
-from orthores.formats.images.folders import find_own_folders, likely_classes, split_folders
-from orthores.formats.images.label_table import read_rows
-from orthores.formats.images.labels import Columns, NoColumn
+from orthores.formats.images.labels import Columns, NoColumn, Row, read_rows
 from orthores.formats.images.parquet import find_own_parquet, image_columns
-from orthores.formats.images.splits import SplitReaders
-from orthores.formats.images.tabled import find_tabled
-from orthores.formats.split_names import split_of_file, without_split
+from orthores.formats.images.splits import ImageFiles, SplitReaders
+from orthores.formats.images.tabled import find_tabled, image_id
+from orthores.formats.split_names import Declared, declared_paths, split_of_file
 
 _TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
 # These may hold labels or images, but are not read unless data.table names one of text.
 _UNREAD = (".txt", ".json", ".xlsx", ".xls", ".npy", ".h5", ".hdf5", ".mat", ".pkl", ".pt")
 _PACKED = (".arrow", ".zip", ".tar", ".gz", ".tgz")
-# Such a file may list the same images for another purpose, so it yields to any other set of labels.
-_ASIDE = re.compile("submission|readme|licen[cs]e", re.IGNORECASE)
 _MAX_DEPTH = 3
 
+_Files = Mapping[Path, str | None]  # each with the split that it is named or declared for
 
-def find_own_set(
-    root: Path,
-    table: str | None,
-    columns: Columns,
-    cache: Path,
-    check_classes: Callable[[list[str]], None],
-) -> SplitReaders:
-    """Class folders come first, unless the user has named a table or a column."""
-    asks_for_table = table is not None or columns != Columns()
-    if root.is_dir() and not asks_for_table and (classes := likely_classes(root)):
-        _warn_of_other_labels(_search(root, depth=1 if split_folders(root) else 0), classes)
-        return find_own_folders(root, cache)
 
-    folder = root if root.is_dir() else root.parent
-    files = list(_search(root, _MAX_DEPTH)) if root.is_dir() else [root]
-    if table is not None:
-        return find_tabled(folder, _with_other_splits(table, folder, files), columns)
-    if readers := _find_in_files(folder, files, columns):
-        return readers
-    try:
-        if not root.is_dir() or asks_for_table:
-            problem = "holds no" if root.is_dir() else "is a file, and no"
+@dataclass
+class OwnSet:
+    """`notes` gathers a line for each thing that is left out."""
+
+    root: Path
+    columns: Columns
+    encoding: str
+    cache: Path
+    notes: list[str] = field(default_factory=list)
+
+    def find(self, table: str | None, declared: Declared | None) -> SplitReaders:
+        if self.root.is_file():
+            self.root, file = self.root.parent, self.root
+            return self._from_files({file: None})
+        if declared:
+            return self._as_declared(declared_paths(self.root, declared))
+        if table:
+            return self._from_tables(self._with_other_splits(self.root / Path(table).expanduser()))
+        folder = folders.data_folder(self.root)
+        if self.columns == Columns() and folders.has_class_folders(folder):
+            return self._from_folders(folder)
+        found = list(_search(self.root, _MAX_DEPTH))
+        if readers := self._from_files(self._named(found), may_hold_none=True):
+            return readers
+        if found and not (folders.has_class_folders(folder) and self.columns == Columns()):
             raise InputError(
-                f"data.root: {root} {problem} table of labels with its images, parquet or .npz"
+                f"data.root: {self.root} holds no class folders, table of labels with its images, "
+                f"parquet or .npz.\nPassed over: {listed(found, 4)}. A table of text can be named "
+                "with data.table, and an archive must be unpacked; for other formats, see "
+                '"Adding a data set" in docs/data.md.'
             )
-        readers = find_own_folders(root, cache)  # a single class may be scored
-        if files:  # a fault is found here, where the files can be named with it
-            check_classes(next(iter(readers.values()))().classes)
-    except InputError as error:
-        if not files:
-            raise
-        names = ", ".join(str(path.relative_to(folder)) for path in files[:4])
-        raise InputError(
-            f"{error}\nPassed over: {names}. A table of text can be named with data.table, and an "
-            'archive must be unpacked; for other formats, see "Adding a data set" in docs/data.md.',
-            key=error.key,
-        ) from None
-    return readers
+        return folders.find_own_folders(folder, self.cache, self.notes)  # one class may be scored
+
+    def _as_declared(self, places: dict[Path, str]) -> SplitReaders:
+        if not any(map(Path.is_dir, places)):
+            return self._from_files(places)
+        if len(places) > len({*places.values()}):
+            raise InputError("data.splits: give each split one folder of classes, or only files")
+        read = partial(folders.read_class_folders, cache=self.cache, without=places)
+        return {split: partial(read, place, split) for place, split in places.items()}
+
+    def _named(self, files: list[Path]) -> _Files:
+        """A competition's submissions list the same images, with labels that are made up."""
+        files = [path for path in files if path.suffix.lower() in (*_TABLES, ".npz")]
+        if aside := [path for path in files if "submission" in path.name.lower()]:
+            self.notes.append(f"left out: {listed(aside)}")
+        return {path: split_of_file(path, self.root) for path in files if path not in aside}
+
+    def _from_files(self, files: _Files, *, may_hold_none: bool = False) -> SplitReaders:
+        def ending(*suffixes: str) -> _Files:
+            return {path: files[path] for path in files if path.suffix.lower() in suffixes}
+
+        packed = {p: s for p, s in ending(".parquet").items() if image_columns(p, self.columns)}
+        if packed:
+            return find_own_parquet(packed, self.columns, self.notes)
+        if ending(*_TABLES) and has_images(self.root):
+            return self._from_tables(ending(*_TABLES))
+        if not (ending(".npz") or may_hold_none):
+            problem = "is no table of labels with its images, parquet or .npz"
+            raise InputError(f"data.root: {listed(list(files))} {problem}")
+        return find_arrays(ending(".npz"), self.columns, self.notes)
+
+    def _with_other_splits(self, table: Path) -> _Files:
+        """The named table. One that is named for a split keeps those of the other splits."""
+        if not table.exists():
+            raise InputError(f"data.table: {table} does not exist", key="data.table")
+        if table.suffix.lower() in (".xlsx", ".xls"):
+            raise InputError(f"data.table: {table} is a workbook; save it as CSV", key="data.table")
+        own = split_of_file(table, self.root)
+        alike = [path for path in _search(self.root, _MAX_DEPTH) if path.suffix == table.suffix]
+        others = self._named([path for path in alike if path != table]) if own else {}
+        return {table: own} | {p: split for p, split in others.items() if split not in (None, own)}
+
+    def _read_tables(self, files: _Files) -> tuple[dict[Path, list[Row]], dict[Path, NoColumn]]:
+        """Other tables may lie beside those of labels, and test images may be listed unlabelled."""
+        tables, faults = {}, {}
+        for table in files:
+            try:
+                tables[table] = read_rows(table, self.columns, self.encoding)
+            except NoColumn as error:
+                faults[table] = error
+        return tables, faults
+
+    def _from_tables(self, files: _Files) -> SplitReaders:
+        tables, faults = self._read_tables(files)
+        for table, fault in faults.items():
+            if not tables or files[table] not in (None, "test", *map(files.get, tables)):
+                raise fault
+            self.notes.append(f"left out: {fault}")
+        return find_tabled(self.root, tables, files, self.notes)
+
+    def _from_folders(self, folder: Path) -> SplitReaders:
+        """Images in `part_1` and `part_2` beside a table would pass for two classes."""
+        readers = folders.find_own_folders(folder, self.cache, self.notes)
+        splits = folders.split_folders(folder) if folders.has_split_folders(folder) else {}
+        places = dict.fromkeys([self.root, folder, *splits.values()])
+        files = self._named([path for place in places for path in files_ending(place, _TABLES)])
+        tables, _ = self._read_tables(files)
+        classes = _classes_by_image(readers) if tables else {}
+        for table, rows in tables.items():
+            for row in rows:
+                found = classes.get(image_id(row.image), {row.label})
+                if row.label not in found or not (splits or (row.split or files[table]) is None):
+                    raise InputError(
+                        f"{row.where}: this table and the folders give {row.image} other classes "
+                        "or splits; choose the table with data.table, or the folders with "
+                        "data.splits, as in --data.splits.train .",
+                        key="data.table",
+                    )
+        if files:
+            self.notes.append(f"left out, since the folders give the classes: {listed([*files])}")
+        return readers
+
+
+def _classes_by_image(readers: SplitReaders) -> dict[str, set[str]]:
+    found: dict[str, set[str]] = {}
+    for split in (read() for read in readers.values()):
+        assert isinstance(split.images, ImageFiles)
+        for path, label in zip(split.images.names, split.labels.tolist(), strict=True):
+            found.setdefault(image_id(path.replace(os.sep, "/")), set()).add(split.classes[label])
+    return found
 
 
 def _search(folder: Path, depth: int) -> Iterator[Path]:
-    for path in files_ending(folder, (*_TABLES, ".npz", *_UNREAD, *_PACKED)):
-        if without_split(path.stem) != "samplesubmission":  # Kaggle's, whose labels are made up
-            yield path
-    for child in subfolders(folder) if depth else ():
+    yield from files_ending(folder, (*_TABLES, ".npz", *_UNREAD, *_PACKED))
+    for child in subfolders(folder) if depth else []:
         with suppress(InputError):  # a folder that cannot be listed, and may not be needed
             yield from _search(child, depth - 1)
-
-
-def _ending(files: Iterable[Path], *suffixes: str) -> list[Path]:
-    return [path for path in files if path.suffix.lower() in suffixes]
-
-
-def _find_in_files(root: Path, files: list[Path], columns: Columns) -> SplitReaders:
-    """Empty if they hold no set."""
-    if aside := [path for path in _ending(files, *_TABLES, ".npz") if _ASIDE.search(path.name)]:
-        with suppress(NoColumn):
-            if readers := _find_in_files(root, [f for f in files if f not in aside], columns):
-                _warn_of_unused(aside)
-                return readers
-    if packed := [path for path in _ending(files, ".parquet") if image_columns(path, columns)]:
-        return find_own_parquet(root, packed, columns)
-    if (tables := _ending(files, *_TABLES)) and any(images_below(root)):
-        return find_tabled(root, tables, columns)
-    return find_arrays(root, _ending(files, ".npz"), columns)
-
-
-def _with_other_splits(name: str, root: Path, files: list[Path]) -> list[Path]:
-    """The named table. One that is named for a split keeps those of the other splits."""
-    table = root / Path(name).expanduser()
-    if not table.exists():
-        raise InputError(f"data.table: {table} does not exist", key="data.table")
-    if table.suffix.lower() in (".xlsx", ".xls"):
-        raise InputError(f"data.table: {table} is a workbook; save it as CSV")
-    own = split_of_file(table, root)
-    alike = _ending(files, table.suffix.lower()) if own else []
-    others = [path for path in alike if split_of_file(path, root) not in (None, own)]
-    unlike = (path for path in others if without_split(path.name) != without_split(table.name))
-    aside = [path for path in unlike if _ASIDE.search(path.name)]
-    _warn_of_unused(aside)
-    return [table, *(path for path in others if path not in aside)]
-
-
-def _warn_of_unused(aside: list[Path]) -> None:
-    for path in aside:
-        warnings.warn(
-            f"{path}: is not used, since other files give the labels; if it has labels too, "
-            "rename it, or choose it with data.table",
-            stacklevel=2,
-        )
-
-
-def _warn_of_other_labels(files: Iterable[Path], folders: list[Path]) -> None:
-    """Images in `part_1` and `part_2` beside a table would pass for two classes."""
-    for table in _ending(files, ".csv", ".tsv", ".jsonl"):
-        with suppress(InputError):  # then it is no table of labels
-            with warnings.catch_warnings(action="ignore"):
-                rows = read_rows(table, Columns())
-            labels, names = {row.label for row in rows}, {folder.name for folder in folders}
-            if len(rows) > len(labels) and not labels & names:
-                warnings.warn(
-                    f"{table}: is not used, since the folders give the classes "
-                    f"({', '.join(sorted(names)[:4])}); to use its labels, set data.table",
-                    stacklevel=2,
-                )
-                return

@@ -1,67 +1,71 @@
-"""Images in Hugging Face parquet files. A split's encoded images are held in memory."""
+"""Images in Hugging Face's parquet files, which are held in memory, and in its Arrow tables."""
 
 import json
 import re
-import warnings
-from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from pyarrow import types
+import pyarrow as pa
 
 from orthores.errors import InputError
+from orthores.formats import hub
 from orthores.formats.cache import entry_name
-from orthores.formats.files import files_named, read_file, regular_size, stamp_files
+from orthores.formats.files import files_named, listed, read_file, regular_size, stamp_files
 from orthores.formats.images.labels import Columns, NoColumn, class_name, labelled
 from orthores.formats.images.splits import MAX_HELD_BYTES, EncodedImages, Split, SplitReaders
-from orthores.formats.split_names import split_called, split_of_file
+from orthores.formats.split_names import Declared, doubtful_split, split_called
 from orthores.formats.tables import open_parquet, parquet_schema, read_parquet_column
 
 _MISSPELT = {"cra": "crab"}  # in the metadata of some copies of CIFAR-100
-_SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)")
+_SHARD = re.compile(r".*-\d+-of-(\d+)")
+_SECRET = (None, -1)  # Hugging Face's labels for a test split that is not to be scored at home
 
 
-def find_parquet(folder: Path, *, classes: Sequence[str] = ()) -> SplitReaders:
-    """A published set. `classes` names the labels of files whose metadata does not."""
-    files: dict[str, list[Path]] = defaultdict(list)
-    for path in files_named(folder, "*.parquet"):
-        if split := split_called(re.split(r"[-_.]", path.name)[0]):
-            files[split].append(path)
-    return {split: partial(_read_published, paths, classes) for split, paths in files.items()}
+class _ArrowImages(EncodedImages):
+    """A cell is an encoded image, or a struct of its `bytes` or its `path` from `folder`."""
+
+    def __init__(
+        self, count: int, load: Callable[[], pa.ChunkedArray], stamp: str, origin: str, folder: Path
+    ) -> None:
+        self._count, self._load, self._stamp = count, load, stamp
+        self._origin, self._folder = origin, folder
+
+    def __len__(self) -> int:
+        return self._count
+
+    @cached_property
+    def _cells(self) -> pa.ChunkedArray:
+        return self._load()
+
+    def read(self, index: int) -> tuple[bytes, str]:
+        cell = self._cells[int(index)].as_py()
+        if isinstance(cell, dict):
+            if not cell.get("bytes") and cell.get("path"):
+                file = self._folder / cell["path"]
+                return read_file(file), str(file)
+            cell = cell.get("bytes")
+        return cell or b"", f"{self._origin}: row {index + 1}"
+
+    def stamp(self) -> str:
+        return self._stamp
 
 
-def find_own_parquet(root: Path, files: Sequence[Path], columns: Columns) -> SplitReaders:
-    """A user's set, with any columns and at any depth."""
-    by_split: dict[str | None, list[Path]] = defaultdict(list)
-    for path in files:
-        by_split[split_of_file(path, root)].append(path)
-    if None in by_split and len(by_split) > 1:
-        others = by_split.pop(None)
-        warnings.warn(f"{others[0]}: is named for no split, and is not used", stacklevel=2)
-    shards = {split or "train": paths for split, paths in by_split.items()}
-    for split, paths in shards.items():
-        _check_is_one_set(split, paths)
-    if "test" in shards and len(shards) > 1 and not _has_labels(shards["test"][0], columns):
-        warnings.warn(f"{shards.pop('test')[0]}: has no labels, and is not used", stacklevel=2)
-    return {split: partial(_read_own, paths, columns) for split, paths in shards.items()}
+def _names_of(labels: Sequence[Any], classes: Sequence[str], origin: object) -> list[str]:
+    """`classes` are the names that the set declares for its numbers, if any."""
+    names = []
+    for row, label in enumerate(labels, 1):
+        if classes and isinstance(label, int):
+            if not 0 <= label < len(classes):
+                fault = f"has label {label}, outside 0 to {len(classes) - 1}"
+                raise InputError(f"{origin}: row {row}: {fault}")
+            label = classes[label]
+        names.append(class_name(label, f"{origin}: row {row}"))
+    return names
 
 
-def _check_is_one_set(split: str, paths: list[Path]) -> None:
-    if len(folders := sorted({str(path.parent) for path in paths})) > 1:
-        raise InputError(
-            f"data.root: {folders[0]} and {folders[1]} each hold a {split} split; choose one"
-        )
-    if sum(map(regular_size, paths)) > MAX_HELD_BYTES:
-        raise InputError(f"{paths[0]}: the {split} split is past the limit of 16 GiB of parquet")
-    if (shard := _SHARD.match(paths[0].stem)) and int(shard[3]) != len(paths):
-        warnings.warn(
-            f"{paths[0]}: the {split} split has {int(shard[3])} files by this name, but "
-            f"{len(paths)} are used",
-            stacklevel=2,
-        )
+# Parquet files.
 
 
 def image_columns(path: Path, columns: Columns) -> list[str]:
@@ -72,42 +76,83 @@ def image_columns(path: Path, columns: Columns) -> list[str]:
         field.name
         for field in schema
         if field.name in names and field.name != columns.label
-        if types.is_binary(field.type)
-        or types.is_large_binary(field.type)
-        or (types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0)
+        if field.type in (pa.binary(), pa.large_binary())
+        or (pa.types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0)
     ]
 
 
-def _read_labels(path: Path, columns: Columns) -> tuple[list[tuple[str, Any]], list[str]]:
-    """A file's labels after their places, and the names that it declares for their numbers."""
+def _images_in(paths: list[Path], columns: Columns) -> _ArrowImages:
+    count, names = 0, []
+    for path in paths:
+        if not (found := image_columns(path, columns)):
+            raise InputError(f"{path}: has no column of encoded images")
+        names.append(columns.pick_image(found, found, path))
+        with open_parquet(path) as file:
+            count += file.metadata.num_rows
+    load, stamp = partial(_read_images, paths, names), entry_name(stamp_files(paths), *names)
+    return _ArrowImages(count, load, stamp, listed(paths, 1), paths[0].parent)
+
+
+def _read_images(paths: list[Path], names: list[str]) -> pa.ChunkedArray:
+    tables = []
+    for path, name in zip(paths, names, strict=True):
+        with open_parquet(path) as file:
+            tables.append(file.read([name], use_threads=False).rename_columns(["image"]))
+    return pa.concat_tables(tables, promote_options="permissive")["image"]
+
+
+def _read_labels(path: Path, columns: Columns) -> tuple[list[Any], list[str]]:
+    """A file's labels, and the names that it declares for their numbers."""
     schema = parquet_schema(path)
-    column = columns.pick_label(schema.names, path)
+    column = columns.pick("label", schema.names, path)
     try:
         declared = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]["names"]
     except (KeyError, TypeError, ValueError):
         declared = []
-    return list(read_parquet_column(path, column)), [str(name) for name in declared]
+    return [label for _, label in read_parquet_column(path, column)], list(map(str, declared))
+
+
+def find_own_parquet(
+    files: Mapping[Path, str | None], columns: Columns, notes: list[str]
+) -> SplitReaders:
+    shards: dict[str, list[Path]] = {}
+    for path, split in files.items():
+        if split is None and "train" in files.values():
+            raise doubtful_split(path, "is named for no split, but lies beside the splits")
+        shards.setdefault(split or "train", []).append(path)
+    for split, paths in shards.items():
+        if paths[0].parent != paths[-1].parent:
+            raise doubtful_split(paths[0], f"could hold the {split} split, as could {paths[-1]}")
+        if sum(map(regular_size, paths)) > MAX_HELD_BYTES:
+            raise InputError(f"{paths[0]}: the {split} split is past the limit of 16 GiB")
+        shard = _SHARD.match(paths[0].stem)
+        count = int(shard[1]) if shard else len(paths)
+        if count != len(paths):
+            notes.append(f"{paths[0]}: the {split} split has {len(paths)} of its {count} files")
+    if "test" in shards and len(shards) > 1 and not _has_labels(shards["test"][0], columns):
+        notes.append(f"left out: {listed(shards.pop('test'))}, which has no labels")
+    return {split: partial(_read_own, paths, columns) for split, paths in shards.items()}
 
 
 def _has_labels(path: Path, columns: Columns) -> bool:
-    """Hugging Face gives -1 to the images of a test split whose labels are secret."""
     try:
-        return any(label not in (None, -1) for _, label in _read_labels(path, columns)[0])
+        return any(label not in _SECRET for label in _read_labels(path, columns)[0])
     except NoColumn:
         return False
 
 
 def _read_own(paths: list[Path], columns: Columns) -> Split:
-    names = []
-    for path in paths:
-        labels, classes = _read_labels(path, columns)
-        for where, label in labels:
-            if classes and isinstance(label, int):
-                if not 0 <= label < len(classes):
-                    raise InputError(f"{where}: has label {label}, outside 0 to {len(classes) - 1}")
-                label = classes[label]
-            names.append(class_name(label, where))
-    return labelled(_ParquetImages(paths, columns), names, origin=paths[0])
+    names = [name for path in paths for name in _names_of(*_read_labels(path, columns), path)]
+    return labelled(_images_in(paths, columns), names, origin=paths[0])
+
+
+def find_parquet(folder: Path, *, classes: Sequence[str] = ()) -> SplitReaders:
+    """A published set. `classes` names the labels of files whose metadata does not."""
+    files: dict[str, list[Path]] = {}
+    for path in files_named(folder, "*.parquet"):
+        if split := split_called(re.split(r"[-_.]", path.name)[0]):
+            files.setdefault(split, []).append(path)
+    return {split: partial(_read_published, paths, classes) for split, paths in files.items()}
 
 
 def _read_published(paths: list[Path], classes: Sequence[str]) -> Split:
@@ -115,12 +160,12 @@ def _read_published(paths: list[Path], classes: Sequence[str]) -> Split:
     column = "fine_label" if "fine_label" in parquet_schema(paths[0]).names else "label"
     labels = []
     for path in paths:
-        rows, declared = _read_labels(path, Columns(label=column))
+        found, declared = _read_labels(path, Columns(label=column))
         classes = [_MISSPELT.get(name, name) for name in declared] or classes
-        if unlabelled := [where for where, label in rows if label in (None, -1)]:
-            raise InputError(f"{unlabelled[0]}: has no label")
-        labels += [label for _, label in rows]
-    images = _ParquetImages(paths, Columns())
+        if unlabelled := [row for row, label in enumerate(found, 1) if label in _SECRET]:
+            raise InputError(f"{path}: row {unlabelled[0]}: has no label")
+        labels += found
+    images = _images_in(paths, Columns())
     if all(isinstance(label, str) for label in labels):
         return Split.of_names(images, labels, origin=paths[0])
     if not classes:  # padded, so that the names sort as the numbers do
@@ -130,38 +175,29 @@ def _read_published(paths: list[Path], classes: Sequence[str]) -> Split:
     return Split.of(images, labels, classes, origin=paths[0]).sorted_by_name()
 
 
-class _ParquetImages(EncodedImages):
-    def __init__(self, paths: list[Path], columns: Columns) -> None:
-        self._paths, self._names, self._starts = paths, [], [0]
-        for path in paths:
-            if not (found := image_columns(path, columns)):
-                raise InputError(f"{path}: has no column of encoded images")
-            self._names.append(columns.pick_image(found, path, likely=found))
-            with open_parquet(path) as file:
-                self._starts.append(self._starts[-1] + file.metadata.num_rows)
+# The Hub.
 
-    def __len__(self) -> int:
-        return self._starts[-1]
 
-    @cached_property
-    def _columns(self) -> list[Any]:
-        columns = []
-        for path, name in zip(self._paths, self._names, strict=True):
-            with open_parquet(path) as file:
-                columns.append(file.read([name], use_threads=False)[name])
-        return columns
-
-    def read(self, index: int) -> tuple[bytes, str]:
-        part = bisect_right(self._starts, index) - 1
-        path, row = self._paths[part], int(index - self._starts[part])
-        cell = self._columns[part][row].as_py()
-        if isinstance(cell, dict):
-            if not cell.get("bytes") and cell.get("path"):
-                file = path.parent / cell["path"]
-                return read_file(file), str(file)
-            cell = cell.get("bytes")
-        return cell or b"", f"{path}: row {row + 1}"
-
-    def stamp(self) -> str:
-        stamp, name = stamp_files(self._paths), self._names[0]
-        return stamp if name in ("img", "image") else entry_name(stamp, name)  # as caches have it
+def find_on_hub(
+    source: hub.HubSet, declared: Declared | None, columns: Columns, notes: list[str]
+) -> SplitReaders:
+    chosen, left_out = source.by_split(declared)
+    readers = {}
+    for split, (part, *more) in chosen.items():
+        if more:
+            raise InputError(f"data.splits.{split}: images are read from one split, not several")
+        dataset, origin = source.parts[part], f"the split {part} of {hub.PREFIX}{source.name}"
+        label = columns.pick("label", dataset.column_names, origin)
+        labels = dataset.data.column(label).to_pylist()
+        if split == "test" and len(chosen) > 1 and all(label in _SECRET for label in labels):
+            left_out.append(f"{part}, which has no labels")
+            continue
+        image = columns.pick_image(
+            hub.image_columns(dataset.features), dataset.column_names, origin
+        )
+        load, stamp = partial(dataset.data.column, image), entry_name(source.stamp, part, image)
+        images = _ArrowImages(len(dataset), load, stamp, origin, Path())
+        names = _names_of(labels, getattr(dataset.features[label], "names", []), origin)
+        readers[split] = partial(labelled, images, names, origin=origin)
+    notes += [f"left out: the split {part}" for part in left_out]
+    return readers

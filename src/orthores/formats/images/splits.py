@@ -16,7 +16,8 @@ import torch
 from PIL import Image
 
 from orthores.errors import InputError
-from orthores.formats.files import read_file, stamp_files
+from orthores.formats.cache import as_keys, key_of
+from orthores.formats.files import listed, read_file, stamp_files
 from orthores.formats.images.decoding import (
     AS_STORED,
     ChooseBox,
@@ -68,6 +69,13 @@ class ImageSource(ABC):
     def stamp(self) -> str:
         """A cheap digest that changes whenever the images may have."""
 
+    def key(self, index: int) -> bytes:
+        """Of the image as it is stored."""
+        return key_of(self.open(index).tobytes())
+
+    def open_with_key(self, index: int) -> tuple[Image.Image, bytes]:
+        return self.open(index), self.key(index)
+
     def open_part(self, index: int, choose: ChooseBox, size: int) -> Image.Image:
         """A part of the image, which may be reduced as long as its sides keep `size` pixels."""
         image = self.open(index)
@@ -98,19 +106,21 @@ class EncodedImages(ImageSource):
     def read(self, index: int) -> tuple[bytes, str]:
         """The encoded image, and its name for error messages."""
 
-    def digest_of_all(self) -> str:
-        digest = hashlib.sha256()
-        for index in range(len(self)):
-            with suppress(InputError):  # reported where the image is needed
-                digest.update(self.read(index)[0])
-        return digest.hexdigest()
+    def key(self, index: int) -> bytes:
+        return key_of(self.read(index)[0])
+
+    def open_with_key(self, index: int) -> tuple[Image.Image, bytes]:
+        if type(self).open is not EncodedImages.open:  # a subclass's own decoding must be used
+            return super().open_with_key(index)
+        content, name = self.read(index)
+        return decode_image(content, name=name, decoding=self.decoding), key_of(content)
 
     def open(self, index: int) -> Image.Image:
         content, name = self.read(index)
         return decode_image(content, name=name, decoding=self.decoding)
 
     def open_part(self, index: int, choose: ChooseBox, size: int) -> Image.Image:
-        if type(self).open is not EncodedImages.open:  # a subclass's own decoding must be used
+        if type(self).open is not EncodedImages.open:
             return super().open_part(index, choose, size)
         content, name = self.read(index)
         return decode_part(content, choose, size, name=name, decoding=self.decoding)
@@ -119,36 +129,38 @@ class EncodedImages(ImageSource):
 class ImageFiles(EncodedImages):
     """One file for each image."""
 
+    listing_stamp: str | None = None  # it changes with their folders, and is quicker than `stamp`
+
     def __init__(self, paths: Iterable[str | Path]) -> None:
-        self._paths = paths if isinstance(paths, PackedNames) else PackedNames(pack_names(paths))
+        self.names = paths if isinstance(paths, PackedNames) else PackedNames(pack_names(paths))
 
     def __len__(self) -> int:
-        return len(self._paths)
+        return len(self.names)
 
     def read(self, index: int) -> tuple[bytes, str]:
-        path = self._paths[index]
+        path = self.names[index]
         return read_file(path), path
 
     def stamp(self) -> str:
-        return stamp_files(self._paths)
+        return stamp_files(self.names)
 
 
 class ImageArray(ImageSource):
     """Decoded images, uint8 [N, 3, H, W], which are read by whole batches."""
 
-    def __init__(self, pixels: np.ndarray, *, digest: str | None = None) -> None:
+    def __init__(self, pixels: np.ndarray) -> None:
         if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[1] != 3:
             raise ValueError(f"expected uint8 [N, 3, H, W], not {pixels.dtype} {pixels.shape}")
         self.pixels = pixels
-        self._expected_digest = digest
 
     def decoded_with(self, decoding: Decoding) -> Self:
         return self
 
-    @property
-    def is_intact(self) -> bool:
-        """Whether the pixels have the SHA-256 `digest` that came with them."""
-        return self._expected_digest in (None, self.content_digest)
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """[N, 2]: each image's key as it is stored, and that of its pixels here."""
+        keys = as_keys(key_of(image.data) for image in np.ascontiguousarray(self.pixels))
+        return np.stack([keys, keys], axis=1)
 
     def __len__(self) -> int:
         return len(self.pixels)
@@ -227,13 +239,10 @@ class Split:
     def relabel(self, classes: list[str], *, known_to: str) -> "Split":
         """Number the labels by `classes`, matching names, so an absent class shifts nothing."""
         number = {name: label for label, name in enumerate(classes)}
-        used = [self.classes[label] for label in np.unique(self.labels)]
+        used = [self.classes[label] for label in np.flatnonzero(np.bincount(self.labels))]
         if unknown := [name for name in used if name not in number]:
-            more = f" and {len(unknown) - 5} more" if len(unknown) > 5 else ""
-            raise InputError(
-                f"{self.origin}: has classes unknown to {known_to}: "
-                f"{', '.join(map(repr, unknown[:5]))}{more}"
-            )
+            names = listed(list(map(repr, unknown)), 5)
+            raise InputError(f"{self.origin}: has classes unknown to {known_to}: {names}")
         table = np.array([number.get(name, -1) for name in self.classes], dtype=np.int64)
         return replace(self, labels=table[self.labels], classes=classes)
 

@@ -1,23 +1,23 @@
-"""The documents in a file of plain text, JSON Lines, CSV or parquet, read a piece at a time."""
+"""The documents in a file or in a split on the Hub, read a piece at a time."""
 
-import re
-from collections.abc import Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from orthores.errors import InputError
+from orthores.formats.files import stamp_files
+from orthores.formats.hub import PREFIX, HubSet
 from orthores.formats.tables import (
     DECOMPRESSORS,
-    INVALID,
-    PIECE_CHARACTERS,
+    UTF_8,
+    open_delimited,
     open_text,
     parquet_schema,
-    read_csv_column,
     read_json_lines,
     read_parquet_column,
-    require_column,
+    wrong_encoding,
 )
 
 PLAIN, CSV = (".txt", ".md", ".raw"), (".csv", ".tsv")
@@ -27,24 +27,130 @@ CONTAINERS = (
     *(".pdf", ".docx", ".epub", ".rtf", ".xlsx", ".sqlite", ".warc", ".npz", ".pt", ".pkl"),
     ".safetensors",
 )
-# For those under another name: zip, tar, PDF, Arrow, NumPy, SQLite, parquet, gzip and zstd.
-_SIGNATURE = re.compile(
-    rb"PK\x03\x04|.{257}ustar[ \0][ 0]|%PDF-|ARROW1\0|\x93NUMPY|SQLite format 3\0|PAR1\x15"
-    rb"|\x1f\x8b\x08|\x28\xb5\x2f\xfd",
-    re.DOTALL,
-)
+PIECE_CHARACTERS = 1 << 16
 
-# A token most likely ends here.
-_UP_TO_LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
-_NOT_TEXT = re.compile("[\x00-\x08\x0e-\x1f\ud800-\udfff]")
+
+class Piece(NamedTuple):
+    text: str
+    starts_document: bool
+    lead: str = ""  # the text just before it, in whose light it is tokenised
 
 
 @dataclass(frozen=True)
-class Piece:
-    text: str
-    starts_document: bool
-    invalid: int  # how many of its U+FFFD stand for something that was not Unicode
-    lead: str = ""  # the text just before it, in whose light it is tokenised
+class Reading:
+    """The options that say how text is read."""
+
+    column: str = "text"
+    join_rows: bool = False
+    encoding: str = UTF_8
+
+
+@dataclass(frozen=True)
+class Text(ABC):
+    """Each row is a document, unless the rows are joined. Empty documents are skipped."""
+
+    reading: Reading
+
+    @abstractmethod
+    def stamp(self) -> str:
+        """A cheap digest that changes whenever the text may have."""
+
+    @abstractmethod
+    def cells(self) -> Iterator[tuple[str, Any]]:
+        """The value in each row, after its place for error messages."""
+
+    def pieces(self) -> Iterator[Piece]:
+        if self.reading.join_rows:
+            lines = (row if row.endswith("\n") else f"{row}\n" for row in self._rows())
+            yield from _document(part for line in lines for part in _parts(line))
+        else:
+            for row in self._rows():
+                yield from _document(_parts(row))
+
+    def _rows(self) -> Iterator[str]:
+        for where, value in self.cells():
+            if isinstance(value, str):
+                yield value
+            elif value is not None:
+                fault = f"{self.reading.column} must be text, not {type(value).__name__}"
+                raise InputError(f"{where}: {fault}", key="data.column")
+
+    def _require_column(self, where: object, found: Collection[str]) -> None:
+        if self.reading.column not in found:
+            raise NoText(
+                f"{where}: has no column {self.reading.column!r}, only {list(found)[:10]}; "
+                "data.column names the one with the text",
+                key="data.column",
+            )
+
+
+class NoText(InputError):
+    """A table lacks the column that holds the text."""
+
+
+@dataclass(frozen=True)
+class TextFile(Text):
+    """Plain text, which is one document, or JSON Lines, CSV or parquet."""
+
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def stamp(self) -> str:
+        return stamp_files([self.path.resolve()])
+
+    def pieces(self) -> Iterator[Piece]:
+        return super().pieces() if kind_of(self.path) in TABLES else _document(self._plain_parts())
+
+    def cells(self) -> Iterator[tuple[str, Any]]:
+        path, column, encoding = self.path, self.reading.column, self.reading.encoding
+        if kind_of(path) == ".parquet":
+            self._require_column(path, parquet_schema(path).names)
+            yield from read_parquet_column(path, column)
+        elif kind_of(path) in CSV:
+            with open_delimited(path, encoding, lambda names: column in names) as (header, rows):
+                self._require_column(path, header)
+                place, needed = header.index(column), len(list(filter(None, header)))
+                for where, cells in rows:
+                    if len(cells) < max(needed, place + 1):
+                        raise InputError(f"{where}: has {len(cells)} cell(s), not {len(header)}")
+                    yield where, cells[place]
+        else:
+            for where, record in read_json_lines(path, encoding):
+                self._require_column(where, record)
+                yield where, record[column]
+
+    def _plain_parts(self) -> Iterator[str]:
+        refuse_container(self.path)
+        with open_text(self.path, self.reading.encoding) as file:
+            part = file.read(PIECE_CHARACTERS)
+            if "\0" in part:  # UTF-16 without its mark can pass for UTF-8, and so can token files
+                line = 1 + part.count("\n", 0, part.index("\0"))
+                raise wrong_encoding(f"{self.path}: line {line}", self.reading.encoding)
+            while part:
+                yield part
+                part = file.read(PIECE_CHARACTERS)
+
+
+@dataclass(frozen=True)
+class HubText(Text):
+    source: HubSet
+    part: str
+
+    def __str__(self) -> str:
+        return f"the split {self.part} of {PREFIX}{self.source.name}"
+
+    def stamp(self) -> str:
+        return f"{self.source.stamp} {self.part}"
+
+    def cells(self) -> Iterator[tuple[str, Any]]:
+        where = str(self)
+        with self.source.naming_faults():
+            for batch in self.source.parts[self.part].with_format("arrow").iter(256):
+                self._require_column(where, batch.column_names)
+                for value in batch[self.reading.column].to_pylist():
+                    yield where, value
 
 
 def unpacked(path: Path) -> Path:
@@ -57,91 +163,20 @@ def kind_of(path: Path) -> str:
 
 
 def refuse_container(path: Path) -> None:
-    with open_text(path) as file:
-        start = file.buffer.read(512)
-    if kind_of(path) in CONTAINERS or _SIGNATURE.match(start):
-        raise InputError(
-            f"{path}: is not text or tokens, but a container that is not read under this name; "
-            "unpack or convert it, or give it the suffix of its format"
-        )
+    if kind_of(path) in CONTAINERS:
+        raise InputError(f"{path}: is a container, and not text or tokens; unpack or convert it")
 
 
-def read_pieces(path: Path, column: str, join_rows: bool = False) -> Iterator[Piece]:
-    """A plain file is one document, and so is each row of the others. Empty ones are skipped."""
-    if kind_of(path) not in TABLES:
-        yield from read_plain(path)
-    elif join_rows:
-        yield from _document(part for row in read_rows(path, column) for part in _as_line(row))
-    else:
-        for row in read_rows(path, column):
-            yield from _document(row)
-
-
-def read_plain(path: Path) -> Iterator[Piece]:
-    refuse_container(path)
-    with open_text(path) as file:
-        start = file.read(PIECE_CHARACTERS)
-        if len(_NOT_TEXT.findall(start)) > len(start) / 10:
-            raise InputError(
-                f"{path}: is not text in UTF-8 or UTF-16; token files need --data.name tokens"
-            )
-        rest, first = "", True
-        if start.isspace() and len(start) < PIECE_CHARACTERS:
-            return
-        for more in chain([start] if start else [], iter(lambda: file.read(PIECE_CHARACTERS), "")):
-            text = rest + more
-            gap = _UP_TO_LAST_GAP.match(text)
-            end = gap.end() if gap else len(text)
-            yield _piece(text[:end], first)
-            rest, first = text[end:], False
-    if rest:
-        yield _piece(rest, False)
-
-
-def read_rows(path: Path, column: str) -> Iterator[Iterable[str]]:
-    """The text of each row, in parts."""
-    for where, value in _values(path, column):
-        if isinstance(value, str):
-            yield (value[i : i + PIECE_CHARACTERS] for i in range(0, len(value), PIECE_CHARACTERS))
-        elif isinstance(value, Iterator):
-            yield value
-        elif value is not None:
-            raise InputError(
-                f"{where}: {column} must be text, not {type(value).__name__}", key="data.column"
-            )
-
-
-def _values(path: Path, column: str) -> Iterator[tuple[str, Any]]:
-    if kind_of(path) == ".parquet":
-        require_column(path, column, parquet_schema(path).names)
-        yield from read_parquet_column(path, column)
-    elif kind_of(path) in CSV:
-        yield from read_csv_column(path, column)
-    else:
-        for where, record in read_json_lines(path, column):
-            require_column(where, column, record)
-            yield where, record[column]
-
-
-def _as_line(row: Iterable[str]) -> Iterator[str]:
-    last = ""
-    for last in filter(None, row):
-        yield last
-    if not last.endswith("\n"):
-        yield "\n"
+def _parts(text: str) -> Iterator[str]:
+    return (text[i : i + PIECE_CHARACTERS] for i in range(0, len(text), PIECE_CHARACTERS))
 
 
 def _document(parts: Iterable[str]) -> Iterator[Piece]:
-    held, first = "", True
+    held, is_first = "", True
     for part in parts:
         held += part
-        if len(held) > PIECE_CHARACTERS and not held.endswith("\r"):
-            yield _piece(held.replace("\r\n", "\n"), first)
-            held, first = "", False
-    if held and not (first and held.isspace()):
-        yield _piece(held.replace("\r\n", "\n"), first)
-
-
-def _piece(text: str, starts_document: bool) -> Piece:
-    valid, invalid = INVALID.subn("\ufffd", text)
-    return Piece(valid, starts_document, invalid)
+        if len(held) >= PIECE_CHARACTERS and not held.endswith("\r"):
+            yield Piece(held.replace("\r\n", "\n"), is_first)
+            held, is_first = "", False
+    if held and not (is_first and held.isspace()):
+        yield Piece(held.replace("\r\n", "\n"), is_first)

@@ -1,46 +1,49 @@
-"""The files under `data.root`, sorted into splits by their names."""
+"""The files under `data.root`, sorted into splits by their names or as the user declares."""
 
 import os
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from orthores.errors import InputError
-from orthores.formats.split_names import split_ending, splits_mentioned
+from orthores.formats.files import is_litter, listed
+from orthores.formats.split_names import (
+    Declared,
+    declared_paths,
+    doubtful_split,
+    split_called,
+    splits_mentioned,
+)
 from orthores.formats.text.documents import (
-    CONTAINERS,
     CSV,
     PLAIN,
     TABLES,
+    NoText,
+    Reading,
+    TextFile,
     kind_of,
-    read_rows,
     unpacked,
 )
 
-NAMES_SHOWN = 12
-
 
 def files_by_split(
-    root: str | None, is_wanted: Callable[[Path], bool]
+    root: str | None, declared: Declared | None, is_wanted: Callable[[Path], bool]
 ) -> tuple[dict[str, list[Path]], list[Path]]:
-    """And those left out. The outermost name that is a split's decides. Without one, it trains."""
+    """The files of each split in the order of their paths, and those that are left out."""
     if root is None:
         raise InputError("data.root: needed; give a file or a folder")
     path = Path(root).expanduser()
-    if path.is_file():
+    if path.is_file() and not declared:
         return {"train": [path]}, []
     if not path.is_dir():
-        raise InputError(f"data.root: {path}: no such file or folder")
+        problem = "is a file, and data.splits needs a folder" if path.exists() else "does not exist"
+        raise InputError(f"data.root: {path} {problem}")
+    files = sorted(_visible_files(path))
+    wanted = [f for f in files if unpacked(f).stem.lower() != "readme" and is_wanted(f)]
+    split_of = _as_declared(path, wanted, declared) if declared else _as_named(path, wanted)
     splits: dict[str, list[Path]] = {}
-    left_out = []
-    for file in sorted(_visible_files(path)):
-        name = unpacked(file).stem
-        if name.lower() != "readme" and is_wanted(file):
-            parts = [*file.relative_to(path).parts[:-1], name]
-            split = next(filter(None, map(split_ending, parts)), "train")
-            splits.setdefault(split, []).append(file)
-        else:
-            left_out.append(file)
+    for file in sorted(split_of):
+        splits.setdefault(split_of[file], []).append(file)
+    left_out = [file for file in files if file not in split_of]
     if not splits:
         raise InputError(
             f"data.root: {path} holds no file to train on or to score (left out: "
@@ -49,52 +52,53 @@ def files_by_split(
     return splits, left_out
 
 
-def is_text_file(path: Path, column: str) -> bool:
+def _as_declared(root: Path, wanted: Sequence[Path], declared: Declared) -> dict[Path, str]:
+    """A file belongs to its nearest declared folder, unless it is declared itself."""
+    places = declared_paths(root, declared)
+    found = {}
+    for file in wanted:
+        if split := next(filter(None, map(places.get, file.parents)), None):
+            found[file] = split
+    return found | {path: split for path, split in places.items() if not path.is_dir()}
+
+
+def _as_named(root: Path, files: Sequence[Path]) -> dict[Path, str]:
+    """Files that are named for no split train, unless there are some named for training."""
+    found = {}
+    for file in files:
+        names = [*file.relative_to(root).parts[:-1], unpacked(file).stem]
+        split = next(filter(None, map(split_called, names)), None)
+        spoken_of = {one for name in names for one in splits_mentioned(name)}
+        if any(map(split_called, names[:-1])):  # a split's folder settles `the_test_of_time`
+            spoken_of = set(filter(None, map(split_called, names)))
+        if others := spoken_of - {split or "train"}:
+            use = f"is in the {split} split" if split else "would be trained on"
+            raise doubtful_split(file, f"{use}, but its path also speaks of {min(others)}")
+        found[file] = split or ("train" if spoken_of else "")
+    unnamed = [file for file, split in found.items() if not split]
+    if unnamed and "train" in found.values():
+        raise doubtful_split(listed(unnamed), "is named for no split, but lies beside the splits")
+    return {file: split or "train" for file, split in found.items()}
+
+
+def is_text_file(path: Path, reading: Reading) -> bool:
     """Whether it is a part of its folder's text."""
     if unpacked(path) != path and unpacked(path).exists():  # it would be read twice
         return False
-    if kind_of(path) in (".json", *CSV) and not path.name.lower().endswith(".json.gz"):
-        try:  # these as often describe a set
-            next(read_rows(path, column), None)
+    may_describe_the_set = kind_of(path) in (".json", *CSV) and not splits_mentioned(path.name)
+    if may_describe_the_set and not path.name.lower().endswith(".json.gz"):
+        try:
+            next(TextFile(reading, path).cells(), None)
         except InputError as error:
-            warnings.warn(f"left out: {error}", stacklevel=2)
-            return False
+            if isinstance(error, NoText) or (kind_of(path) == ".json" and not error.key):
+                return False
+            raise
     return kind_of(path) in (*PLAIN, *TABLES)
 
 
 def is_token_file(path: Path) -> bool:
     is_array = path.suffix.lower() == ".npy" and next(path.parent.glob("*.bin"), None) is None
     return is_array or path.suffix.lower() == ".bin"
-
-
-def listed(files: Sequence[Path], most: int | None = NAMES_SHOWN) -> str:
-    shown = files[:most]
-    more = f" and {len(files) - len(shown):,} more" if len(shown) < len(files) else ""
-    return ", ".join(map(str, shown)) + more
-
-
-def warn_of_doubtful_files(
-    splits: Mapping[str, list[Path]], left_out: list[Path], root: Path
-) -> None:
-    """Those with a name for another split, and those that lie beside files named for training."""
-    for split, files in splits.items():
-        places = {f: f.relative_to(root).parts if root in f.parents else [f.name] for f in files}
-        said = {file: list(map(splits_mentioned, parts)) for file, parts in places.items()}
-        doubtful = [
-            file for file in files if any(part and split not in part for part in said[file])
-        ]
-        unnamed = [file for file in files if not any(said[file])]
-        if split == "train" and len(doubtful) + len(unnamed) < len(files):
-            doubtful += unnamed
-        if doubtful:
-            use = "trained on" if split == "train" else f"in the {split} split"
-            warnings.warn(
-                f"{listed(doubtful)} will be {use}; if it belongs to another split, move it to a "
-                "folder named train, val or test directly in data.root",
-                stacklevel=3,
-            )
-    if packed := [f for f in left_out if kind_of(f) in CONTAINERS]:
-        warnings.warn(f"left out: {listed(packed)}: unpack or convert it to use it", stacklevel=3)
 
 
 def _visible_files(root: Path) -> list[Path]:
@@ -107,6 +111,6 @@ def _visible_files(root: Path) -> list[Path]:
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        files += [Path(folder, name) for name in names if not name.startswith(".")]
+        folders[:] = sorted(name for name in folders if not is_litter(name))
+        files += [Path(folder, name) for name in names if not is_litter(name)]
     return files

@@ -2,10 +2,8 @@
 
 import hashlib
 import json
-import warnings
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,20 +12,18 @@ from tqdm import tqdm
 
 from orthores.errors import InputError
 from orthores.formats.cache import entry_name, sole_writer
-from orthores.formats.text.documents import (
-    Piece,
-    read_pieces,
-)
+from orthores.formats.text.documents import Piece, Text
 from orthores.formats.text.tokens import Shard, dtype_for
 from orthores.formats.text.vocabulary import Characters, Subwords, Vocabulary
 from orthores.storage.files import (
     atomic_file,
+    file_checksum,
     read_record,
     with_checksum,
     write_json,
 )
 
-_VERSION = 2  # of the tokens, and so a part of an entry's name
+_VERSION = 3  # of the entries, and so a part of their names
 _BATCH_CHARACTERS = 1 << 20  # a tokenizer shares this much between its threads
 _REACH = 256  # the characters on each side of a seam that may bear on its tokens
 _PLACES_TRIED = 64
@@ -35,116 +31,137 @@ _PLACES_TRIED = 64
 
 @dataclass(frozen=True)
 class Tokenised:
-    """What is known of an entry without reading it."""
+    """An entry of the cache.
 
+    Attributes:
+        sha256: Of the tokens as uint16, or as uint32 for a large vocabulary.
+        bytes_from: From this token on, the tokens' bytes add up to the text's.
+        gap: How many more tokens stand before a later document than before the first.
+    """
+
+    path: Path
+    dtype: str
     tokens: int
-    documents: int
     sha256: str
-    replaced: dict[str, int]  # how many invalid characters each file had, if any
-    bytes_from: int = 0  # from this token on, the tokens' bytes add up to the text's
+    bytes_from: int
+    gap: int
+
+    @property
+    def shard(self) -> Shard:
+        return Shard(self.path, self.dtype, self.tokens)
+
+    def documents(self) -> np.ndarray:
+        """int64 [N, 2]: where each begins, with what parts it from the last, and its text's key."""
+        path = self.path.with_suffix(".documents")
+        return np.memmap(path, "<i8", "r").reshape(-1, 2) if self.tokens else np.zeros((0, 2), int)
 
 
-@dataclass(frozen=True)
-class TokenCache:
-    folder: Path
-    column: str
-    join_rows: bool = False
+def characters_of(texts: Sequence[Text], cache: Path) -> Characters:
+    path = _entry_path(texts, cache, "alphabet").with_suffix(".json")
+    try:
+        return Characters(_read_record(path)["alphabet"])
+    except (ValueError, KeyError, AttributeError):
+        pass
+    found = {"\n"}  # it parts the documents, and starts a sample that has no prompt
+    for _, pieces in _batches(texts, "Listing characters"):
+        found.update(*(piece.text for piece in pieces))
+    alphabet = "".join(sorted(found))
+    with sole_writer(path):
+        _write_record(path, {"alphabet": alphabet})
+    return Characters(alphabet)
 
-    def characters_of(self, files: Sequence[Path]) -> Characters:
-        path = self._entry(files, "alphabet").with_suffix(".json")
+
+def tokenised(
+    texts: Sequence[Text], vocabulary: Vocabulary, cache: Path, enough: int | None = None
+) -> Tokenised:
+    """Reading stops soon after `enough` tokens."""
+    path = _entry_path(texts, cache, json.dumps(vocabulary.description()), enough)
+    if entry := _read_entry(path):
+        return entry
+    with sole_writer(path):
+        if entry := _read_entry(path):  # another rank has made it
+            return entry
+        with atomic_file(path) as tokens, atomic_file(path.with_suffix(".documents")) as documents:
+            writer = _Writer(vocabulary, tokens, documents)
+            for text, pieces in _batches(texts, "Tokenising", vocabulary):
+                writer.add(text, pieces)
+                if enough and writer.count >= enough:
+                    break
+            entry = writer.finish(path)
+        _write_record(path, asdict(entry) | {"path": None, "checks": _checksums(path)})
+    return entry
+
+
+class _Writer:
+    def __init__(self, vocabulary: Vocabulary, tokens: BinaryIO, documents: BinaryIO) -> None:
+        self._vocabulary, self._tokens, self._documents = vocabulary, tokens, documents
+        self._wide = dtype_for(vocabulary.size)
+        self._dtype = "u1" if vocabulary.size <= 256 else self._wide
+        self._digest, self._document = hashlib.sha256(), hashlib.sha256()
+        self.count, self._start, self._bytes_from = 0, -1, 0
+        separator, opening = vocabulary.separator().tolist(), vocabulary.opening
+        # One token may both end a document and start the next.
+        self._between = np.array(separator + opening * (separator != opening), self._wide)
+        self._opening = np.array(opening, self._wide)
+
+    def add(self, text: Text, pieces: list[Piece]) -> None:
+        vocabulary, parts = self._vocabulary, []
         try:
-            return Characters(_read_record(path)["alphabet"])
-        except (ValueError, KeyError, AttributeError):
-            pass
-        found = {"\n"}  # it parts the documents, and starts a sample that has no prompt
-        for _, pieces in self._batches(files, "Listing characters"):
-            found.update(*(piece.text for piece in pieces))
-        alphabet = "".join(sorted(found))
-        with sole_writer(path):
-            _write_record(path, {"alphabet": alphabet})
-        return Characters(alphabet)
+            contents = [piece.text.encode() for piece in pieces]
+            encoded = vocabulary.encode([piece.lead + piece.text for piece in pieces])
+        except (InputError, UnicodeError) as error:  # JSON can hold half a character
+            raise InputError(f"{text}: {error}", key=getattr(error, "key", None)) from error
+        lengths = vocabulary.token_bytes if isinstance(vocabulary, Subwords) else None
+        for piece, content, ids in zip(pieces, contents, encoded, strict=True):
+            ids = ids[len(vocabulary.encode([piece.lead])[0]) :] if piece.lead else ids
+            size = len(content)
+            if piece.starts_document:
+                is_first = self._start < 0
+                self._end_document()
+                parts.append(self._opening if is_first else self._between)
+                self.count += len(parts[-1])
+                if is_first or vocabulary.end_of_text is not None:
+                    size += vocabulary.added_bytes
+            parts.append(ids)
+            self.count += len(ids)
+            self._document.update(content)
+            if lengths is not None and lengths[ids].clip(min=0).sum() != size:
+                self._bytes_from = self.count
+        tokens = np.concatenate(parts).astype(self._wide)
+        self._digest.update(tokens.data)
+        self._tokens.write(tokens.astype(self._dtype).data)
 
-    def tokenised(self, files: Sequence[Path], vocabulary: Vocabulary) -> tuple[Shard, Tokenised]:
-        path = self._entry(files, json.dumps(vocabulary.description())).with_suffix(".tokens")
-        dtype = np.dtype(dtype_for(vocabulary.size))
-        if not (entry := _read_entry(path, dtype)):
-            with sole_writer(path):
-                if not (entry := _read_entry(path, dtype)):  # unless another rank has made it
-                    with atomic_file(path) as file:
-                        entry = self._tokenise(files, vocabulary, dtype, file)
-                    _write_record(path, asdict(entry))
-        if entry.replaced:
-            name, count = max(entry.replaced.items(), key=lambda item: item[1])
-            warnings.warn(
-                f"{name}: {count:,} character(s) are not valid Unicode, and read as U+FFFD; if "
-                "the file is in another encoding, save it as UTF-8",
-                stacklevel=2,
-            )
-        return Shard(path, dtype.str, entry.tokens), entry
+    def _end_document(self) -> None:
+        if self._start >= 0:
+            self._documents.write(self._start.to_bytes(8, "little") + self._document.digest()[:8])
+        self._start, self._document = self.count, hashlib.sha256()
 
-    def _entry(self, files: Sequence[Path], kind: str) -> Path:
-        states = [(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-        return (
-            self.folder / "text" / entry_name(_VERSION, kind, self.column, self.join_rows, *states)
-        )
+    def finish(self, path: Path) -> Tokenised:
+        self._end_document()
+        digest, gap = self._digest.hexdigest(), len(self._between) - len(self._opening)
+        return Tokenised(path, self._dtype, self.count, digest, self._bytes_from, gap)
 
-    def _tokenise(
-        self, files: Sequence[Path], vocabulary: Vocabulary, dtype: np.dtype, out: BinaryIO
-    ) -> Tokenised:
-        digest, documents, tokens, bytes_from = hashlib.sha256(), 0, 0, 0
-        replaced: Counter[str] = Counter()
-        lengths = vocabulary.token_bytes
-        for file, pieces in self._batches(files, "Tokenising", vocabulary):
-            try:
-                separator = vocabulary.separator().tolist()
-                encoded = vocabulary.encode([piece.lead + piece.text for piece in pieces])
-            except InputError as error:
-                raise InputError(f"{file}: {error}", key=error.key) from error
-            # One token may both end a document and start the next.
-            between = separator + vocabulary.opening * (separator != vocabulary.opening)
-            parts = []
-            for piece, ids in zip(pieces, encoded, strict=True):
-                ids = ids[len(vocabulary.encode([piece.lead])[0]) :] if piece.lead else ids
-                size = len(piece.text.encode())
-                if piece.starts_document:
-                    parts.append(np.array(between if documents else vocabulary.opening, dtype))
-                    tokens += len(parts[-1])
-                    if not documents or vocabulary.end_of_text is not None:
-                        size += vocabulary.added_bytes
-                    documents += 1
-                parts.append(ids)
-                tokens += len(ids)
-                if lengths is not None and lengths[ids].clip(min=0).sum() != size:
-                    bytes_from = tokens
-            content = np.concatenate(parts).astype(dtype).tobytes()
-            out.write(content)
-            digest.update(content)
-            replaced += _invalid_in(file, pieces)
-        return Tokenised(tokens, documents, digest.hexdigest(), dict(replaced), bytes_from)
 
-    def _batches(
-        self, files: Sequence[Path], doing: str, vocabulary: Vocabulary | None = None
-    ) -> Iterator[tuple[Path, list[Piece]]]:
-        # The total is not known: a file may be compressed, or hold other columns.
-        with tqdm(desc=doing, unit=" characters", unit_scale=True, delay=0.5) as progress:
-            for number, file in enumerate(files, 1):
-                progress.set_postfix_str(f"file {number} of {len(files)}", refresh=False)
-                batch, length = [], 0
-                for piece in self._pieces(file, vocabulary):
-                    batch.append(piece)
-                    length += len(piece.text)
-                    progress.update(len(piece.text))
-                    if length >= _BATCH_CHARACTERS:
-                        yield file, batch
-                        batch, length = [], 0
-                if batch:
-                    yield file, batch
-
-    def _pieces(self, file: Path, vocabulary: Vocabulary | None) -> Iterator[Piece]:
-        pieces = read_pieces(file, self.column, self.join_rows)
-        return (
-            _cut_between_tokens(pieces, vocabulary) if isinstance(vocabulary, Subwords) else pieces
-        )
+def _batches(
+    texts: Sequence[Text], doing: str, vocabulary: Vocabulary | None = None
+) -> Iterator[tuple[Text, list[Piece]]]:
+    # The total is not known: a file may be compressed, or hold other columns.
+    with tqdm(desc=doing, unit=" characters", unit_scale=True, delay=0.5) as progress:
+        for number, text in enumerate(texts, 1):
+            progress.set_postfix_str(f"file {number} of {len(texts)}", refresh=False)
+            pieces, batch, length = text.pieces(), [], 0
+            if isinstance(vocabulary, Subwords):
+                pieces = _cut_between_tokens(pieces, vocabulary)
+            for piece in pieces:
+                batch.append(piece)
+                length += len(piece.text)
+                if length >= _BATCH_CHARACTERS:
+                    yield text, batch
+                    progress.update(length)
+                    batch, length = [], 0
+            if batch:
+                yield text, batch
+                progress.update(length)
 
 
 def _cut_between_tokens(pieces: Iterator[Piece], vocabulary: Vocabulary) -> Iterator[Piece]:
@@ -159,10 +176,10 @@ def _cut_between_tokens(pieces: Iterator[Piece], vocabulary: Vocabulary) -> Iter
         text, seam = held.text + piece.text, len(held.text) - max(0, _REACH - len(piece.text))
         places = range(seam, max(_REACH, seam - _PLACES_TRIED), -1)
         if cut := next((place for place in places if _token_ends(text, place, vocabulary)), None):
-            yield replace(held, text=text[:cut])
-            held = replace(piece, text=text[cut:], lead=text[cut - _REACH : cut])
+            yield held._replace(text=text[:cut])
+            held = piece._replace(text=text[cut:], lead=text[cut - _REACH : cut])
         else:
-            held = replace(held, text=text, invalid=held.invalid + piece.invalid)
+            held = held._replace(text=text)
     yield held
 
 
@@ -175,19 +192,22 @@ def _token_ends(text: str, place: int, vocabulary: Vocabulary) -> bool:
     return True
 
 
-def _invalid_in(file: Path, pieces: list[Piece]) -> Counter[str]:
-    name = str(file).encode(errors="replace").decode()
-    return Counter({name: sum(piece.invalid for piece in pieces)})
+def _entry_path(texts: Sequence[Text], cache: Path, *kind: object) -> Path:
+    states = [(text.stamp(), text.reading) for text in texts]
+    return cache / "text" / f"{entry_name(_VERSION, *kind, *states)}.tokens"
 
 
-def _read_entry(path: Path, dtype: np.dtype) -> Tokenised | None:
+def _checksums(path: Path) -> list[str]:
+    return [file_checksum(path), file_checksum(path.with_suffix(".documents"))]
+
+
+def _read_entry(path: Path) -> Tokenised | None:
     """None if it is missing or damaged."""
     try:
-        entry = Tokenised(**_read_record(path))
-        with path.open("rb") as file:
-            is_intact = hashlib.file_digest(file, "sha256").hexdigest() == entry.sha256
-        return entry if is_intact and path.stat().st_size == entry.tokens * dtype.itemsize else None
-    except (OSError, ValueError, TypeError, AttributeError):
+        record = _read_record(path)
+        record["path"] = path
+        return Tokenised(**record) if record.pop("checks") == _checksums(path) else None
+    except (OSError, ValueError, TypeError, LookupError):
         return None
 
 

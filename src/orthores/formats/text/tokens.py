@@ -1,6 +1,7 @@
 """Token files, read as one long sequence of which only the wanted windows are ever in memory."""
 
 import pickle
+import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -49,6 +50,8 @@ def open_shard(path: Path, vocab_size: int) -> Shard:
         if unpacked(path) != path or kind_of(path) in (*PLAIN, *TABLES):
             raise InputError(f"{path}: is compressed or holds text, which needs --data.name text")
         refuse_container(path)
+        if zipfile.is_zipfile(path):  # as torch.save writes
+            raise InputError(f"{path}: is a container, and not tokens; save it as a NumPy array")
         dtype = np.dtype(dtype_for(vocab_size))
         if size == 0 or size % dtype.itemsize:
             raise InputError(f"{path}: is cut short; {size:,} bytes are not whole {dtype} tokens")
