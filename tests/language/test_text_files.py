@@ -74,6 +74,11 @@ def test_a_cut_character_is_refused(tmp_path, encoding, cut):
         opened("text", tmp_path, encoding=encoding)
 
 
+def test_stray_bytes_are_replaced_if_that_is_asked_for(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"caf\xe9 " + TEXT.encode())
+    assert text_of(opened("text", tmp_path, encoding="utf-8:replace")) == f"caf\ufffd {TEXT}"
+
+
 def write_texts(root, names):
     for seed, name in enumerate(names):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -345,6 +350,6 @@ def test_shakespeares_sizes_are_known_without_it(tmp_path):
 
 @pytest.mark.parametrize("title", ["", "My reviews\n\n", "sep=;\n"])
 def test_a_title_above_the_header_of_a_table(tmp_path, title):
-    table = pd.DataFrame({"id": range(3), "text": DOCUMENTS}).to_csv(sep=";", index=False)
+    table = pd.DataFrame({"ID": range(3), "Text": DOCUMENTS}).to_csv(sep=";", index=False)
     (tmp_path / "a.csv").write_text(title + table, "utf-8")
     assert text_of(opened("text", tmp_path)) == JOINED

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 NO_KEYS = np.zeros(0, np.int64)
+USES = {"train": "trained on", "val": "used for validation"}  # as messages say it
 _TABLE_BITS = 22
 
 
@@ -53,8 +54,8 @@ class History:
 
     def barred_from(self, split: str) -> dict[str, Seen]:
         """What a split may not score, under the words that say why."""
-        barred = {"trained on": self.trained}
-        return barred | {"used for validation": self.validated} if split == "test" else barred
+        barred = {USES["train"]: self.trained}
+        return barred | {USES["val"]: self.validated} if split == "test" else barred
 
     def as_memory(self) -> dict[str, Any]:
         return {"seen": {name: seen.as_plain() for name, seen in vars(self).items()}}

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import stat
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
@@ -155,16 +156,14 @@ def images_below(
 
 def stamp_files(paths: Iterable[str | Path]) -> str:
     """A digest that changes when any of the files is added, removed, renamed or rewritten."""
-    digest = hashlib.sha256()
-    for path in paths:
-        try:
-            status = os.stat(path)  # noqa: PTH116 (a Path for each file doubles the time)
-        except OSError as error:
-            raise unreadable(path, error) from None
-        # Tools such as rsync set the modification time back, but none can set the change time.
-        times = status.st_mtime_ns + status.st_ctime_ns
-        digest.update(os.fsencode(f"{path}\0{status.st_size}\0{times}\0"))
-    return digest.hexdigest()[:32]
+    names, facts = [str(path) for path in paths], array("q")
+    try:
+        for status in map(os.stat, names):
+            # Tools such as rsync set the modification time back, but none can set the change time.
+            facts.extend((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    except OSError as error:
+        raise unreadable(error.filename, error) from None
+    return hashlib.sha256(os.fsencode("\0".join(names)) + facts.tobytes()).hexdigest()[:32]
 
 
 def listed(names: Sequence[object], most: int | None = NAMES_SHOWN) -> str:

@@ -9,7 +9,7 @@ import json
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -21,6 +21,7 @@ from orthores.errors import InputError, one_line
 from orthores.formats.files import regular_size
 
 UTF_8 = "utf-8"
+REPLACING = ":replace"  # after an encoding, as in PYTHONIOENCODING
 DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -34,7 +35,7 @@ _MAX_LINE_CHARACTERS = 1 << 28
 
 def require_encoding(encoding: str) -> None:
     try:
-        "".encode(encoding)
+        "".encode(encoding.removesuffix(REPLACING))
     except LookupError:
         raise InputError(f"data.encoding: {encoding!r} is not an encoding of text") from None
 
@@ -44,26 +45,28 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
     """It may be compressed. Any line ending reads as a newline."""
     regular_size(path)
     try:
-        with _opened(path, encoding, "strict") as file:
+        with _opened(path, encoding) as file:
             yield file
     except UnicodeError:
-        with _opened(path, encoding.replace("16", "16-le"), "replace") as file:
+        line = 1
+        with suppress(UnicodeError), _opened(path, encoding + REPLACING) as file:
             line = next((n for n, text in enumerate(file, 1) if "\ufffd" in text), 1)
         raise wrong_encoding(f"{path}: line {line}", encoding) from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', '') or one_line(error)}") from None
 
 
-def _opened(path: Path, encoding: str, errors: str) -> TextIO:
+def _opened(path: Path, encoding: str) -> TextIO:
     content = DECOMPRESSORS.get(path.suffix.lower(), io.FileIO)(path)
-    codec = "utf-8-sig" if codecs.lookup(encoding).name == UTF_8 else encoding
-    return io.TextIOWrapper(io.BufferedReader(content), codec, errors)
+    name, _, errors = encoding.partition(":")
+    codec = "utf-8-sig" if codecs.lookup(name).name == UTF_8 else name
+    return io.TextIOWrapper(io.BufferedReader(content), codec, errors or "strict")
 
 
 def wrong_encoding(where: str, encoding: str) -> InputError:
     return InputError(
         f"{where}: is not text in {encoding}; name its encoding with data.encoding, such as cp1252 "
-        "or utf-16",
+        f"or utf-16, or give {UTF_8}{REPLACING} to read stray bytes as U+FFFD",
         key="data.encoding",
     )
 

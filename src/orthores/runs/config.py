@@ -25,7 +25,9 @@ from orthores.training import ParameterGroup, Schedule, StreamMonitor, Task
 # A config holds these options of the task in its `model` section.
 UNDER_MODEL = ("label_smoothing", "decay_policy_parameters", "compile")
 
-_WHERE_DATA_LIES = ("root", "cache_dir", "download")
+_HOW_DATA_COMES = ("root", "cache_dir", "download", "num_workers", "max_device_batch")
+# The fingerprint of the data has any effect that these have.
+_WHAT_DATA_MAY_BE = ("encoding", "exact_labels", "max_overlap")
 _Limit = int | float | None
 _OBSERVERS = ("Monitor", "ProgressBar", "ModelSummary", "ModelCheckpoint")
 
@@ -233,7 +235,7 @@ class RunConfig:
     model: Component[nn.Module] = field(metadata={"free": ("compile", "checkpointing")})
     policy: Policy
     data: Component[LightningDataModule] = field(
-        metadata={"free": (*_WHERE_DATA_LIES, "num_workers", "max_device_batch", "max_overlap")}
+        metadata={"free": (*_HOW_DATA_COMES, *_WHAT_DATA_MAY_BE)}
     )
     task: Component[Task]  # its name is empty if the data picks it
     optimizer: Component[Optimizer] = field(metadata={"free": ("fused", "foreach", "capturable")})

@@ -119,7 +119,7 @@ def _outdated_data_options(given: Sequence[Assignment]) -> list[str]:
     if name or any(one.is_under("data.splits") for one in given):
         outdated.append("data.splits")
     if name or last_value(given, "data.root"):
-        outdated += ["data.encoding", "data.config"]
+        outdated += ["data.encoding", "data.exact_labels", "data.config"]
     chosen = name and find_data_class(name, last_value(given, "data.config"))
     return outdated if getattr(chosen, "takes_root", True) else [*outdated, "data.root"]
 

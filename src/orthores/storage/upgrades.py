@@ -24,6 +24,14 @@ _PLACEHOLDERS: dict[str, Any] = {
 }
 
 
+# The options under which a run's data is read as it was then.
+_AS_READ: dict[str, dict[str, Any]] = {
+    "digits": {"root": None},
+    "folder": {"exact_labels": True},
+    "text": {"encoding": "utf-8:replace"},
+}
+
+
 def is_placeholder(key: str, value: Any) -> bool:
     """Whether this value in a stored config only says that the option was not set."""
     return key in _PLACEHOLDERS and value == _PLACEHOLDERS[key]
@@ -57,8 +65,9 @@ def upgraded_checkpoint(entry: Mapping[str, Any]) -> dict[str, Any]:
     # The second release read text with no start token, and with other seams and files.
     memory = upgraded["data"] = dict(upgraded["data"])
     upgraded["has_outdated_tokens"] = "trained_on" in memory and memory.pop("reading", 1) == 1
-    if (data := upgraded.get("config", {}).get("data", {})).get("name") == "digits":
-        upgraded["config"] = upgraded["config"] | {"data": data | {"root": None}}  # it was unused
+    if "config" in upgraded:
+        data = upgraded["config"]["data"]
+        upgraded["config"] = upgraded["config"] | {"data": data | _AS_READ.get(data["name"], {})}
     return upgraded | {"format_version": CHECKPOINT_VERSION}
 
 

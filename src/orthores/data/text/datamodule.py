@@ -12,11 +12,12 @@ import numpy as np
 from orthores.data.base import DataModule, no_test_split, splits_of
 from orthores.data.plan import is_number, require, require_count
 from orthores.data.samplers import computed_order, spread_indices
-from orthores.data.seen import NO_KEYS, History, Seen
+from orthores.data.seen import NO_KEYS, USES, History, Seen
 from orthores.data.summary import DataCheck, DataSummary, TrainedOn
-from orthores.data.text.overlap import not_in, passages_of, shared_fraction
+from orthores.data.text.overlap import not_in, overlap_of, passages_of, shared_fraction
 from orthores.data.text.windows import ScoringWindows, TrainingWindows
 from orthores.errors import InputError
+from orthores.formats.cache import cache_folder
 from orthores.formats.files import NAMES_SHOWN, listed
 from orthores.formats.split_names import SPLITS, Declared
 from orthores.formats.text.tokens import Tokens
@@ -83,6 +84,7 @@ class WindowDataModule(DataModule):
         self.network_tokenizer: str | None = None
         self.recalled: Vocabulary | None = None
         self.declared, self._holdout, self._max_overlap = splits, holdout, max_overlap
+        self.cache_dir = cache_folder(None)
         self._left_out: Sequence[object] = []
         self._kept: dict[str, Tokens] = {}  # what is scored of a split, if that is not all of it
 
@@ -313,43 +315,41 @@ class WindowDataModule(DataModule):
         if "train" not in self.splits:
             return []
         notes = []
-        for split in filter(self.splits.__contains__, ("val", "test")):
-            is_searched = not self._is_cut_from_one_text(split)
-            trained = self._seen("train", is_searched)
-            validated = self._seen("val", is_searched) if split == "test" else Seen()
-            notes += self._leave_out(split, History(trained, validated))
+        for split, earlier in ("val", "train"), ("test", "train"), ("test", "val"):
+            if split not in self.splits:
+                continue
+            source, use = self._uncapped[earlier], USES[earlier]
+            notes += self._leave_out_documents(split, self._document_keys(source), use)
+            if not self._is_cut_from_one_text(split):
+                share = overlap_of(source, self._tokens(split), self.cache_dir)
+                self._limit_overlap(split, share, use)
         return notes
-
-    def _seen(self, split: str, with_passages: bool = True) -> Seen:
-        tokens = self._uncapped[split]
-        return Seen(self._document_keys(tokens), (passages_of(tokens),) if with_passages else ())
 
     def leave_out_seen(self, memory: Mapping[str, Any], stage: str) -> list[str]:
         history = History.in_memory(memory)
         if stage == "fit":
             self._history = history
-        return self._leave_out(splits_of(stage)[-1], history)
-
-    def _leave_out(self, split: str, history: History) -> list[str]:
-        notes = []
+        split, notes = splits_of(stage)[-1], []
         for use, seen in history.barred_from(split).items():
             notes += self._leave_out_documents(split, seen.keys, use)
-            tokens = self._tokens(split)
-            share = max((shared_fraction(part, tokens) for part in seen.passages), default=0)
-            if share > self._max_overlap:
-                raise InputError(
-                    f"{tokens.source}: about {share:.0%} of the {split} split is text that is also "
-                    f"{use}; score other text, or raise data.max_overlap if that much is meant",
-                    key="data.max_overlap",
-                )
+            for passages in seen.passages:
+                self._limit_overlap(split, shared_fraction(passages, self._tokens(split)), use)
         return notes
+
+    def _limit_overlap(self, split: str, share: float, use: str) -> None:
+        if share > self._max_overlap:
+            raise InputError(
+                f"{self.splits[split].source}: about {share:.0%} of the {split} split is text that "
+                f"is also {use}; score other text, or raise data.max_overlap if that much is meant",
+                key="data.max_overlap",
+            )
 
     def _own_history(self) -> History:
         """Without the passages that are in its own scored splits, which have been accepted."""
 
         def seen(split: str, *later: str) -> Seen:
-            whole = self._seen(split)
-            keys, (passages,) = whole.keys, whole.passages
+            tokens = self._uncapped[split]
+            keys, passages = self._document_keys(tokens), passages_of(tokens)
             for name in filter(self.splits.__contains__, later):
                 passages = not_in(passages, self._uncapped[name])
             return Seen(np.array(keys[:_MAX_REMEMBERED_DOCUMENTS]), (passages,))

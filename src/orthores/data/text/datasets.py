@@ -156,7 +156,8 @@ class TextDataModule(DocumentDataModule):
 
     Args:
         root: A file or a folder of plain text, JSON Lines, CSV or parquet.
-        encoding: That of the files, such as cp1252 or utf-16.
+        encoding: That of the files, such as cp1252 or utf-16. With utf-8:replace, a stray byte
+            reads as U+FFFD.
     """
 
     def __init__(self, root: str | None = None, *, encoding: str = UTF_8, **options: Any) -> None:

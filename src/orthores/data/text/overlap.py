@@ -3,11 +3,14 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from orthores.data.samplers import spread_indices
 from orthores.data.seen import NO_KEYS, KeySet, Passages
+from orthores.formats.cache import Index, cached_index, entry_name, index_path
+from orthores.formats.files import stamp_files
 from orthores.formats.text.token_cache import Tokenised
 from orthores.formats.text.tokens import Tokens
 
@@ -44,8 +47,10 @@ def without_documents(tokens: Tokens, entry: Tokenised, unwanted: np.ndarray) ->
 def passages_of(tokens: Tokens) -> Passages:
     length = _passage_length(tokens)
     count = min(len(tokens) // length, _MAX_PASSAGES)
-    rows = tokens.windows(spread_indices(len(tokens), count).tolist(), length)
-    return Passages(np.unique(_passage_keys(rows, length)), len(tokens) / max(count, 1))
+    # A few at a time, since the pages around each stay in memory while a file is mapped.
+    groups = np.array_split(spread_indices(len(tokens), count), 64)
+    keys = [_passage_keys(tokens.windows(starts.tolist(), length), length) for starts in groups]
+    return Passages(np.unique(np.concatenate(keys)), len(tokens) / max(count, 1))
 
 
 def not_in(passages: Passages, tokens: Tokens) -> Passages:
@@ -66,6 +71,17 @@ def shared_fraction(passages: Passages, tokens: Tokens) -> float:
     # A passage that occurs once stands for its neighbours too. One that recurs is boilerplate.
     around = (counts == 1).sum() * (passages.spacing - length)
     return min(1.0, (covered + around) / searched)
+
+
+def overlap_of(earlier: Tokens, tokens: Tokens, cache: Path) -> float:
+    """The `shared_fraction` of two texts, which is worked out once."""
+    files = [shard.path for shard in (*earlier.shards, *tokens.shards)]
+    stamp = entry_name(earlier, tokens, stamp_files(dict.fromkeys(files)))
+
+    def build() -> Index:
+        return {"share": np.array(shared_fraction(passages_of(earlier), tokens))}
+
+    return float(cached_index(index_path(cache, stamp), stamp, build)["share"])
 
 
 def _passage_length(tokens: Tokens) -> int:

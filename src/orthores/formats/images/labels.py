@@ -31,7 +31,7 @@ _MAX_TABLE_BYTES = 64 << 20
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _FLOAT = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]*|(\.[0-9]*)?[eE][-+][0-9]{1,2})")
 _NO_VALUE = re.compile(r"|nan|n/a|<na>|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)  # spreadsheets' errors
-_INVISIBLE = str.maketrans("", "", "\ufeff\u200b")
+_INVISIBLE = str.maketrans("", "", "\0\ufeff\u200b")
 
 
 class NoColumn(InputError):
@@ -158,8 +158,8 @@ def class_name(label: object, where: str) -> str:
     text = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
     if label is None or (name := _class_name(text)) is None:
         raise InputError(f"{where}: has no label")
-    if "\ufffd" in name:  # classes that have lost letters may merge
-        raise InputError(f"{where}: the label {name!r} has lost a character; save it as UTF-8")
+    if "\ufffd" in name or "\x1b" in name:  # such classes may merge, or split in two
+        raise InputError(f"{where}: the label {name!r} has lost a character, or has a stray one")
     return name
 
 

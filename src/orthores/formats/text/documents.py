@@ -109,9 +109,10 @@ class TextFile(Text):
             self._require_column(path, parquet_schema(path).names)
             yield from read_parquet_column(path, column)
         elif kind_of(path) in CSV:
-            with open_delimited(path, encoding, lambda names: column in names) as (header, rows):
-                self._require_column(path, header)
-                place, needed = header.index(column), len(list(filter(None, header)))
+            with open_delimited(path, encoding, lambda line: bool(self._named(line))) as table:
+                header, rows = table
+                self._require_column(path, [column] if self._named(header) else header)
+                place, needed = header.index(self._named(header)[0]), len([*filter(None, header)])
                 for where, cells in rows:
                     if len(cells) < max(needed, place + 1):
                         raise InputError(f"{where}: has {len(cells)} cell(s), not {len(header)}")
@@ -120,6 +121,11 @@ class TextFile(Text):
             for where, record in read_json_lines(path, encoding):
                 self._require_column(where, record)
                 yield where, record[column]
+
+    def _named(self, header: list[str]) -> list[str]:
+        """Spreadsheets' headers come in any case."""
+        column = self.reading.column
+        return [column] if column in header else [n for n in header if n.lower() == column.lower()]
 
     def _plain_parts(self) -> Iterator[str]:
         refuse_container(self.path)

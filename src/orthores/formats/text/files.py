@@ -47,7 +47,8 @@ def files_by_split(
     if not splits:
         raise InputError(
             f"data.root: {path} holds no file to train on or to score (left out: "
-            f"{listed(left_out) or 'none'}); a file that is itself data.root may have any name"
+            f"{listed(left_out) or 'none'}); data.column names a table's column of text, and a "
+            "file that is itself data.root may have any name"
         )
     return splits, left_out
 
