@@ -19,7 +19,7 @@ from torchvision.datasets.folder import pil_loader
 from benchmarks.timing import compare
 from orthores.data import Augmentation, ImageFiles, Split, find_images
 from orthores.data.images.batches import TrainBatches
-from orthores.data.samplers import TrainRequest
+from orthores.data.plan import TrainRequest
 
 _SIZE, _BATCH = 224, 256
 

@@ -14,7 +14,6 @@ schedule:
   class_path: WarmupCosine
   init_args: {warmup_epochs: 1}
 stream:
-  every_n_steps: 10
   num_images: 64
 trainer:
   max_epochs: 15

@@ -18,7 +18,6 @@ schedule:
   class_path: WarmupCosine
   init_args: {warmup_steps: 50, final_lr: 3e-4}
 stream:
-  every_n_steps: 20
   num_images: 12
 trainer:
   max_steps: 600

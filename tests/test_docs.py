@@ -144,4 +144,4 @@ def test_the_ladder_and_the_budget(tmp_path, capsys):
     assert "A budget of 0.25 tokens for each" in capsys.readouterr().out
     (tmp_path / "ladder.yaml").write_text(blocks("scaling.md", "yaml")[0])
     assert main([*sweep, "--dry_run"]) == 0
-    assert "0 of 30 runs" in capsys.readouterr().out
+    assert "0 of 36 runs" in capsys.readouterr().out

@@ -18,7 +18,7 @@ from tests.studies.tiny import TINY, fit_in_this_process
 from tests.test_docs import PAGES, blocks, commands
 
 # These need a download, a cluster or a checkpoint that the page does not train.
-NOT_RUN = ("configs/recipes/", "hf/", "timm/", "DIR", "NAME", "lm-eval")
+NOT_RUN = ("configs/recipes/", "hf/", "hub/", "timm/", "DIR", "NAME", "lm-eval")
 SHORTER = ["--trainer.max_steps=2", "--trainer.val_check_interval=2", "--trainer.accelerator=cpu"]
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -31,7 +31,7 @@ def test_a_recipe_trains_to_its_pinned_numbers(name, tmp_path, monkeypatch):
     then, run = PINNED[name], tmp_path / "run"
     root = then["data"] and write_tiny_dataset(then["data"], tmp_path / "data")
     args = re.split(r" (?=--)", then["args"].replace("DATA", str(root)))
-    fit(run, *args, "--trainer.accelerator=cpu")
+    fit(run, *args, "--trainer.accelerator=cpu", "--stream.every_n_steps=100")
     curves = tables_of(run)
     for tag, values in then["curves"].items():
         assert [value for _, value in curves[tag]] == pytest.approx(values, rel=1e-4), tag
@@ -42,9 +42,15 @@ def test_a_recipe_trains_to_its_pinned_numbers(name, tmp_path, monkeypatch):
 def parameters_of(offered):
     if not (inspect.isclass(offered) or inspect.isfunction(offered)):
         return []
-    return list(
-        inspect.signature(offered.__init__ if inspect.isclass(offered) else offered).parameters
-    )
+    if inspect.isfunction(offered):
+        return list(inspect.signature(offered).parameters)
+    names = []
+    for base in offered.__mro__:  # `**options` go on to the base class
+        parameters = inspect.signature(base.__init__).parameters.values()
+        names += [one.name for one in parameters if one.name not in names]
+        if all(one.kind is not one.VAR_KEYWORD for one in parameters):
+            break
+    return names
 
 
 @pytest.mark.parametrize("name", OFFERED["arguments"])
@@ -83,8 +89,9 @@ def test_a_finished_run_is_found_by_its_settings_and_scores_as_before(stored, ca
     run, command = stored / FINISHED, ["fit", "--config=tiny.yaml", "--model.policy=ReZero"]
     (path,) = run.glob("evaluations/*.json")
     before, (tested,) = result_of(run), read_evaluation(path)["findings"]
-    assert main(["test", f"--ckpt_path={run}/checkpoints/best.ckpt"]) == 0
-    assert read_evaluation(path)["findings"][0].values == pytest.approx(tested.values)
+    # The stored test was of the images that validated, which only `validate` scores now.
+    validated = output(capsys, "validate", f"--ckpt_path={run}/checkpoints/best.ckpt")
+    assert f"{tested.values['loss']:.6f}"[:-1] in validated
     validated = output(capsys, "validate", f"--ckpt_path={last(run)}")
     assert f"{before['val_loss']:.4f}" in validated
 

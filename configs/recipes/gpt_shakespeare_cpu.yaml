@@ -8,8 +8,6 @@ data:
   name: shakespeare
   context: 64
   batch_size: 12
-stream:
-  every_n_steps: 50
 trainer:
   max_steps: 2000
   val_check_interval: 500

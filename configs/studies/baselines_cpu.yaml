@@ -1,6 +1,7 @@
 # python train.py sweep configs/studies/baselines_cpu.yaml --out runs/baselines_cpu --jobs 2
 # A short check that no baseline is held back by how we start it. It does not rank them.
 title: The baselines in a short run on Shakespeare
+summary: best
 base: ../shakespeare_short.yaml
 settings:
   model.width: 64

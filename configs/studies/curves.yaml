@@ -3,6 +3,7 @@
 # The model and data set are our choice.
 # Give each run the same hardware to itself, or the clocks cannot be compared.
 title: Training curves of ViT-B on ImageNet-1k
+summary: best5  # the paper's score
 base: ../recipes/vit_imagenet.yaml
 settings: {model.arch: vit_b}
 arms:

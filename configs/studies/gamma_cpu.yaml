@@ -2,6 +2,7 @@
 # Width against depth in a small GPT. Gamma is width / blocks, and every shape has 0.79 to 0.80
 # million parameters. 18 runs, at the rate that rules_cpu.yaml found best for both rules.
 title: Width against depth on Shakespeare
+summary: best
 base: ../shakespeare_short.yaml
 settings: {optimizer.lr: 5e-3}
 grid:

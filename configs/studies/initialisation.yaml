@@ -2,6 +2,7 @@
 # The paper's Table 10: three initialisations, with the rate multiplied by 0.1 at each milestone.
 # 30 runs.
 title: ResNetV2-50 on CIFAR-100 by initialisation
+summary: best5  # the paper's score
 base: ../recipes/resnetv2_cifar100.yaml
 settings: {model.arch: resnetv2_50, schedule.decay: 0.1}
 grid:

@@ -1,6 +1,7 @@
 # python train.py sweep configs/studies/layers.yaml --out runs/layers
 # The paper's Table 7: orthogonal in the listed blocks, linear elsewhere. 24 runs.
 title: Which blocks are orthogonal
+summary: best5  # the paper's score
 base: ../recipes/vit_tiny_imagenet.yaml
 settings: {model.policy: PerLayer}
 arms:

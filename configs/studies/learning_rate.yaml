@@ -1,6 +1,7 @@
 # python train.py sweep configs/studies/learning_rate.yaml --out runs/learning_rate
 # The paper's Table 3: both rules at five learning rates. 60 runs.
 title: Sensitivity to the learning rate
+summary: best5  # the paper's score
 grid:
   data:
     cifar10: {base: ../recipes/vit_cifar10.yaml}

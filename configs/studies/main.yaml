@@ -1,6 +1,7 @@
 # python train.py sweep configs/studies/main.yaml --out runs/main
 # The paper's Table 2: every model, data set and rule. 260 runs; choose among them with --only.
 title: Top-1 accuracy by model, data set and rule
+summary: best5  # the paper's score
 grid:
   setting:
     vit_s-cifar10: {base: ../recipes/vit_cifar10.yaml, model.arch: vit_s}

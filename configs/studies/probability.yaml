@@ -1,6 +1,7 @@
 # python train.py sweep configs/studies/probability.yaml --out runs/probability
 # The paper's Figure 5: each site is orthogonal with probability p. 33 runs.
 title: Accuracy against the probability of the orthogonal update
+summary: best5  # the paper's score
 base: ../recipes/vit_tiny_imagenet.yaml
 settings: {model.policy: Stochastic}
 grid:

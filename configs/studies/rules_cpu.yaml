@@ -2,6 +2,7 @@
 # Six rules in a small GPT, each at its own best learning rate. A rule with parameters of its own
 # tunes their rate too. 43 tuning runs, then 30 runs.
 title: Residual rules on Shakespeare
+summary: best
 base: ../shakespeare_short.yaml
 tune: {optimizer.lr: [2.5e-3, 5e-3, 1e-2]}
 arms:

@@ -2,6 +2,7 @@
 # The orthogonal update at a small GPT's attention sites, its MLP sites, or both. 12 tuning runs,
 # then 20 runs.
 title: Attention against MLP sites on Shakespeare
+summary: best
 base: ../shakespeare_short.yaml
 tune: {optimizer.lr: [2.5e-3, 5e-3, 1e-2]}
 arms:

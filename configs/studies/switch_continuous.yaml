@@ -2,6 +2,7 @@
 # The paper's Table 6: the rule changes at epoch 150 of 300, and nothing restarts. 36 runs.
 # To shorten it, set --model.policy.epoch with --trainer.max_epochs.
 title: Switching rules, without a restart
+summary: best5  # the paper's score
 settings:
   model.policy: Switch
   model.policy.epoch: 150

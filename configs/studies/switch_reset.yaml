@@ -2,6 +2,7 @@
 # The paper's Table 5: 300 epochs of one rule, then 300 of another, with the optimizer and the
 # schedule restarted. 36 runs. To shorten it, set --model.policy.epoch with --trainer.max_epochs.
 title: Switching rules, with a restart
+summary: best5  # the paper's score
 settings:
   model.policy: Switch
   model.policy.epoch: 300

@@ -2,6 +2,7 @@
 # Two suspects for the scatter of the orthogonal rule's seeds: the short warm-up, and the first
 # site, whose stream is the bare embedding. 36 runs.
 title: Warm-up and the first site, on the novels
+summary: best
 base: ../novels.yaml
 grid:
   schedule.warmup_steps: [100, 400]

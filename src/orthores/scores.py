@@ -3,12 +3,14 @@
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from orthores.errors import InputError
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
+
+Summary = Literal["last", "best", "best5"]
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,8 @@ class Score:
         mode: `min` if lower is better, `max` if higher is.
         label: How tables and figures name it. The default is the name.
         decimals: The digits printed after the point.
-        summary: What stands for a whole run in a report: its `best` validation, the mean of the
-            five best (`best5`), or the `last`.
+        summary: What stands for a whole run: its `last` validation, its `best`, or the mean of
+            the five best (`best5`).
         metric: Makes a torchmetrics `Metric`, for a score that is no mean over examples.
     """
 
@@ -29,7 +31,7 @@ class Score:
     mode: Literal["min", "max"]
     label: str = field(default="", kw_only=True)
     decimals: int = field(default=4, kw_only=True)
-    summary: Literal["best", "best5", "last"] = field(default="best", kw_only=True)
+    summary: Summary = field(default="last", kw_only=True)
     metric: "Callable[[], Metric] | None" = field(default=None, kw_only=True, compare=False)
 
     def __post_init__(self) -> None:
@@ -37,7 +39,7 @@ class Score:
             raise InputError(f"{self.name!r} cannot name a score; use a word such as mae")
         if self.mode not in ("min", "max"):
             raise InputError(f"the mode of {self.name} must be min or max, not {self.mode!r}")
-        if self.summary not in ("best", "best5", "last"):
+        if self.summary not in get_args(Summary):
             raise InputError(f"the summary of {self.name} must be best, best5 or last")
         if hasattr(self.metric, "metric_state") and not isinstance(self.metric, type):
             raise InputError(
@@ -71,6 +73,7 @@ class Score:
         }
 
 
-def scores_of(result: Mapping[str, Any]) -> tuple[Score, ...]:
-    """The scores of a run's result.json. The first one decides."""
-    return tuple(Score(**described) for described in result["scores"])
+def scores_of(result: Mapping[str, Any], summary: Summary | None = None) -> tuple[Score, ...]:
+    """The scores of a run's result.json. The first one decides. A study may give `summary`."""
+    chosen = {"summary": summary} if summary else {}
+    return tuple(Score(**described | chosen) for described in result["scores"])

@@ -202,8 +202,8 @@ def test_a_sweep_is_drawn_with_its_spread_and_left_as_it_was(tmp_path, monkeypat
         for arm, seed in [("Linear", 0), ("Linear", 1), ("Orthogonal", 0)]
     }
     before = {path: path.read_bytes() for path in runs.rglob("*") if path.is_file()}
-    save = command.save_item
-    monkeypatch.setattr(command, "save_item", lambda p, to: [figures.append(p.figure), save(p, to)])
+    save = command.save_plot
+    monkeypatch.setattr(command, "save_plot", lambda p, to: [figures.append(p.figure), save(p, to)])
     assert main(["inspect", str(runs), f"--out={out}", "--score=loss"]) == 0
     assert before == {path: path.read_bytes() for path in runs.rglob("*") if path.is_file()}
     printed = capsys.readouterr()

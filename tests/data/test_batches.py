@@ -9,8 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orthores.data.plan import BatchLimits, make_plan
-from orthores.data.samplers import EvalSampler
+from orthores.data.plan import BatchLimits, EvalSampler, make_plan
 from orthores.errors import InputError
 from tests.data.layouts import write_tiny_dataset
 from tests.data.reading import EVERYTHING, attach, finished, identities, joined, opened

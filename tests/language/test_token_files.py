@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from orthores.data.samplers import computed_order
+from orthores.data.plan import computed_order
 from orthores.errors import InputError
 from tests.commands import refusal
 from tests.language.samples import ids_of, opened, text_of, write_shard

@@ -124,13 +124,14 @@ def keep_steps(folder, steps):
 
 
 def test_seeds_of_other_intervals_and_lengths_keep_their_curve_and_say_so(tmp_path):
-    keep_steps(write_run(tmp_path / "0", sites=vit_sites(1)), range(0, 1001, 40))
-    keep_steps(write_run(tmp_path / "1", seed=1, sites=vit_sites(1)), range(0, 601, 60))
+    begun = {"sites": vit_sites(1), "status": "interrupted"}
+    keep_steps(write_run(tmp_path / "0", **begun), range(0, 1001, 40))
+    keep_steps(write_run(tmp_path / "1", seed=1, **begun), range(0, 601, 60))
     figure, *_ = draw(tmp_path)
     steps, cosines = figure.axes[2].lines[0].get_data()
     assert list(steps) == sorted({*range(0, 601, 40), *range(0, 601, 60)})
     assert cosines == pytest.approx(-steps / 4000)
-    assert figure.legends[0].texts[0].get_text() == "Linear (n = 2, to the shortest)"
+    assert figure.legends[0].texts[0].get_text() == "Linear (n = 2, unfinished, to the shortest)"
 
 
 def test_too_few_points_are_not_called_no_transition(tmp_path):

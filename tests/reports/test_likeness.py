@@ -57,12 +57,15 @@ def test_each_version_is_set_against_the_baseline_that_had_its_code(tmp_path):
     assert found == [("code 1", ""), ("code 1", "1.0"), ("code 2", ""), ("code 2", "2.0")]
 
 
-@pytest.mark.parametrize(("edit", "count"), [("A = 2", 1), ("A = 1  # as before", 0)])
-def test_an_edit_between_arms_and_seeds_is_one_warning(tmp_path, edit, count):
+@pytest.mark.parametrize(("edit", "is_absent"), [("A = 2", True), ("A = 1  # as before", False)])
+def test_there_is_no_mean_over_two_versions_of_the_code(tmp_path, edit, is_absent):
     for index, text in enumerate(["A = 1", edit, edit, edit]):
         policy = ["Linear", "Orthogonal"][index // 2]
         with_code(write_run(tmp_path / str(index), policy, index % 2), text)
-    assert ["net.py" in warning for warning in read_comparison(tmp_path).warnings] == [True] * count
+    rows = scores(tmp_path)
+    assert ("net.py" in " ".join(read_comparison(tmp_path).warnings)) == is_absent
+    assert (rows["Linear"]["Score mean"] == "") == is_absent
+    assert ("Δ score mean" not in rows["Orthogonal"]) == is_absent
 
 
 def test_a_run_of_two_versions_or_of_unknown_code_repeats_no_other(tmp_path):
@@ -77,7 +80,7 @@ def test_a_lost_archive_leaves_the_edit_named(tmp_path):
     with_code(write_run(tmp_path / "a"), "A = 1")
     (archive,) = with_code(write_run(tmp_path / "b", "Orthogonal"), "A = 2").glob("source/*")
     archive.unlink()
-    versions, lost = read_comparison(tmp_path).all_warnings()
+    versions, _, lost = read_comparison(tmp_path).all_warnings()
     assert "changed net.py" in versions and str(archive) in lost
 
 
@@ -98,10 +101,8 @@ TRAITS = {
 @pytest.mark.parametrize("name", TRAITS)
 def test_what_differs_unasked_is_named(tmp_path, name):
     two_arms(tmp_path, TRAITS[name]("1"), TRAITS[name]("2"))
-    (warning,) = read_comparison(tmp_path).warnings
-    assert f"b differs from a in its {name}" in warning
-    expected = None if name == "validation data" else "1.0"
-    assert scores(tmp_path)["b"].get("Δ score mean") == expected
+    row = scores(tmp_path)["b"]
+    assert f"the {name} differ" in row["Absent because"] and "Δ score mean" not in row
 
 
 def test_a_length_that_the_study_asks_for_is_not_named(tmp_path):
@@ -123,7 +124,6 @@ def test_between_tokenizers_the_difference_is_in_bits_per_byte(tmp_path):
     row, found = scores(tmp_path)["b"], read_comparison(tmp_path)
     assert (row["Measure"], row["Δ score mean"]) == ("bits_per_byte ↓", "-0.5")
     assert "Δ score mean" not in rows_of(other_scores_table(found))[1]
-    assert "in its tokenizer, so they are compared in bits per byte" in found.warnings[0]
 
 
 def basis_of(*args):
@@ -141,10 +141,18 @@ def test_a_text_is_known_under_any_tokenizer_unless_a_cap_cuts_it_elsewhere(tmp_
 
     plain, characters = basis(), basis(tokenizer="characters")
     assert plain == basis(context=4)
-    assert plain["text"] == characters["text"] and plain["tokenizer"] != characters["tokenizer"]
-    assert basis(val_tokens=50)["text"] != basis(val_tokens=50, tokenizer="characters")["text"]
+    assert (
+        plain["documents"] == characters["documents"]
+        and plain["tokenizer"] != characters["tokenizer"]
+    )
+    assert (
+        basis(val_tokens=50)["documents"]
+        != basis(val_tokens=50, tokenizer="characters")["documents"]
+    )
     for other in basis("本日語"), basis(val_fraction=0.2):
-        assert other["text"] != plain["text"] and other["validation"] != plain["validation"]
+        assert (
+            other["documents"] != plain["documents"] and other["validation"] != plain["validation"]
+        )
 
 
 def test_fewer_training_images_leave_the_validation_set_the_same(tmp_path):

@@ -106,11 +106,11 @@ def test_score_against_time_says_which_arm_is_incomplete(tmp_path):
     assert [t.get_text() for t in figure.legends[0].texts] == ["Linear", "Orthogonal (n = 1 of 2)"]
 
 
-def test_a_confounded_comparison_warns_and_several_settings_need_a_choice(tmp_path, capsys):
+def test_a_confounded_comparison_is_not_drawn_and_several_settings_need_a_choice(tmp_path, capsys):
     write_run(tmp_path / "a/l")
     write_run(tmp_path / "a/o", "Orthogonal", settings={"optimizer.lr": 0.5})
     with pytest.warns(UserWarning, match="optimizer.lr is 0.5"):
-        draw_figure(tmp_path / "a", "differences")
+        assert "nothing to draw" in refusal(capsys, "figure", tmp_path / "a", "differences")
     write_run(tmp_path / "b", settings={"data.name": "cifar10"})
     assert "vit_nano/digits, vit_nano/cifar10" in refusal(capsys, "figure", tmp_path, "time")
 
@@ -142,7 +142,7 @@ def test_an_arm_that_diverged_or_lacks_curves_is_never_dropped_in_silence(tmp_pa
         write_run(tmp_path / f"r{seed}", "ReZero", seed, status="diverged")
     (axes,) = draw_figure(tmp_path, "differences").axes
     assert [label.get_text() for label in axes.get_yticklabels()] == ["Orthogonal", "ReZero"]
-    assert [text.get_text() for text in axes.texts] == ["seeds 0, 1 diverged"]
+    assert [text.get_text() for text in axes.texts] == ["ReZero diverged in 2 of 2 seeds"]
     with pytest.warns(UserWarning, match="no run of ReZero"):
         depth = draw_figure(tmp_path, "depth")
     assert [t.get_text() for t in depth.legends[0].texts] == ["Linear (n = 1 of 2)", "Orthogonal"]

@@ -1,5 +1,7 @@
 """The compute advantage, on a published table and on ladders whose truth is known."""
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -48,34 +50,48 @@ def test_the_interval_holds_its_rate(shared):
         noise = generator.normal(0, 0.005, (2, 3, 4)) + generator.normal(0, shared, (3, 1))
         found = compute_advantage(ladder(1, noise=noise[0]), ladder(1.2, noise=noise[1]))
         held += found.low < 1.2 < found.high
-    assert 0.92 <= held / trials <= 0.985
+    assert 0.95 <= held / trials < 1  # the wider of two intervals errs on the safe side
 
 
-def test_a_rung_off_the_law_shows_as_misfit():
+def test_a_rung_off_the_law_shows_as_misfit_or_leaves_no_ratio():
     assert compute_advantage(ladder(1), ladder(1.2)).misfit < 1e-4
-    assert 0.05 < compute_advantage(ladder(1), ladder(1.2, noise=[[0, 0, 0.1, 0]])).misfit < 0.1
+    assert 0.01 < compute_advantage(ladder(1), ladder(1.2, noise=[[0, 0, 0.02, 0]])).misfit < 0.02
+    with pytest.raises(InputError, match="follow no power law"):
+        compute_advantage(ladder(1), ladder(1.2, noise=[[0, 0, 0.1, 0]]))
 
 
-def test_missing_runs_leave_the_others_on_their_rungs():
-    arm = ladder(1.2, noise=[[0, 0.1, 0, 0]] * 3)
-    gaps = arm.drop(index=[0, 4])  # the first rung keeps one seed
-    found = compute_advantage(ladder(1, noise=[[0]] * 3), gaps)
-    second = gaps.query(f"compute == {COMPUTE[1]}")["loss"].mean()
-    assert found.misfit >= second - found.arm_law.loss(COMPUTE[1]) - 1e-9 > 0.02
-    assert found.units == "rungs"
+def test_only_the_runs_that_both_arms_have_count():
+    """The arms are equal, and their top rung is off the law that the others follow."""
+    whole = ladder(1, compute=10.0 ** np.arange(12, 17), noise=[[0, 0, 0, 0, 0.02]] * 3)
+    lacking = whole.query("compute < 1e16").drop(index=[0, 5])
+    assert compute_advantage(whole, lacking).ratio == pytest.approx(1)
+
+
+@pytest.mark.parametrize("bend", [0, 0.01])
+def test_equal_arms_with_lost_runs_seldom_get_an_advantage(bend):
+    generator, false, given = np.random.default_rng(0), 0, 0
+    compute = 10.0 ** np.arange(12, 17)
+    for _ in range(100):
+        noise = generator.normal(0, 0.005, (2, 3, 5)) + generator.normal(0, bend, 5)
+        arms = [ladder(1, compute=compute, noise=own)[generator.random(15) > 0.2] for own in noise]
+        with suppress(InputError):
+            found = compute_advantage(*arms)
+            given += 1
+            false += not found.low <= 1 <= found.high
+    assert given > 50 and false <= 0.05 * given
 
 
 def test_times_differ_by_seed_and_so_their_rungs_are_named():
     tables = [ladder(ratio, noise=[[0]] * 3) for ratio in (1, 1.2)]
     timed = [t.assign(rung=t["compute"], compute=t["compute"] * 1.01 ** t["seed"]) for t in tables]
     found = compute_advantage(*timed)
-    assert found.ratio == pytest.approx(1.2, rel=0.01) and found.units == "seeds"
-    with pytest.raises(InputError, match=r"2 rung.* too few to tell"):
+    assert found.ratio == pytest.approx(1.2, rel=0.01)
+    with pytest.raises(InputError, match=r"2 shared rung.* too few to tell"):
         compute_advantage(*(t.query("rung < 1e13").drop(columns="rung") for t in timed))
 
 
 def test_it_says_when_it_cannot_tell_and_extrapolates_only_when_asked():
-    with pytest.raises(InputError, match=r"2 rung.* too few to tell"):
+    with pytest.raises(InputError, match=r"2 shared rung.* too few to tell"):
         compute_advantage(ladder(1), ladder(1.2, compute=COMPUTE[:2]))
     with pytest.raises(InputError, match=r"factor of 1\.01, which is too little to tell"):
         compute_advantage(ladder(1), ladder(1, compute=np.linspace(1e13, 1.01e13, 4)))

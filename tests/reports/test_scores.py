@@ -19,8 +19,12 @@ def rows_of(table):
     return list(csv.DictReader(to_csv(table).splitlines()))
 
 
-def scores(folder):
-    return {row["Arm"]: row for row in rows_of(score_table(read_comparison(folder)))}
+def scores(folder, **options):
+    return {row["Arm"]: row for row in rows_of(score_table(read_comparison(folder, **options)))}
+
+
+def published_in(folder):
+    return scores(folder, summary="best5")["Orthogonal"].get("Published mean")
 
 
 def test_means_and_paired_intervals_agree_with_scipy(tmp_path):
@@ -34,7 +38,6 @@ def test_means_and_paired_intervals_agree_with_scipy(tmp_path):
         "n": 4,
         "Score mean": statistics.mean(orthogonal),
         "Score std": statistics.stdev(orthogonal),
-        "Last epoch mean": statistics.mean(orthogonal) - 2.5,
         "Δ score mean": 0.7,
         "Δ score low": interval.low,
         "Δ score high": interval.high,
@@ -71,11 +74,13 @@ def test_arms_that_differ_in_more_than_the_policy_get_a_warning(tmp_path):
     assert not read_comparison(tmp_path).warnings
 
 
-def test_unequal_seeds_of_one_arm_get_a_warning(tmp_path):
+def test_unequal_seeds_of_one_arm_have_no_mean(tmp_path):
     write_run(tmp_path / "0")
     write_run(tmp_path / "1", seed=1, settings={"trainer.max_epochs": 9})
     write_manifest(tmp_path, "t", [("0", "", "a", 0), ("1", "", "a", 1)])
-    assert read_comparison(tmp_path).warnings == ["The seeds of a differ in trainer.max_epochs."]
+    row = scores(tmp_path)["a"]
+    assert row["Score mean"] == row["Images/s mean"] == ""
+    assert row["Absent because"] == "its seeds differ in trainer.max_epochs"
 
 
 def test_loose_runs_with_other_settings_are_never_averaged(tmp_path):
@@ -138,7 +143,8 @@ def recipe():
 )
 def test_published_value_needs_the_papers_recipe(tmp_path, recipe, change, published):
     write_run(tmp_path / "run", "Orthogonal", settings=recipe.updated(change))
-    assert scores(tmp_path)["Orthogonal"].get("Published mean") == published
+    assert published_in(tmp_path) == published
+    assert "Published mean" not in scores(tmp_path)["Orthogonal"]  # which is the last validation
 
 
 @pytest.mark.parametrize(
@@ -154,7 +160,7 @@ def test_published_value_needs_batch_norm_over_the_whole_batch(
     settings |= {"plan.world_size": ranks, "plan.device_batch": device_batch}
     settings["trainer.sync_batchnorm"] = synchronised
     write_run(tmp_path / "run", "Orthogonal", settings=settings)
-    assert ("Published mean" in scores(tmp_path)["Orthogonal"]) == shown
+    assert bool(published_in(tmp_path)) == shown
 
 
 def test_published_value_needs_the_whole_data_set(tmp_path, recipe):

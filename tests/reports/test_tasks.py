@@ -15,7 +15,7 @@ from orthores.scores import Score
 from tests.commands import result_of
 from tests.reports.synthetic import amend, judge_by, write_manifest, write_run
 
-MAE, FIT = Score("mae", "min", decimals=3), Score("r2", "max", label="R²", summary="last")
+MAE, FIT = Score("mae", "min", decimals=3), Score("r2", "max", label="R²")
 BY_STEP = {"trainer.max_epochs": None, "trainer.max_steps": 1000, "trainer.val_check_interval": 500}
 
 
@@ -32,7 +32,7 @@ def rows_of(table):
 def test_a_task_is_reported_in_its_own_words(tmp_path):
     regression(tmp_path / "l")
     regression(tmp_path / "o", "Orthogonal", mae=0.375)
-    comparison = read_comparison(tmp_path)
+    comparison = read_comparison(tmp_path, summary="best")
     tables = [make(comparison) for make in (score_table, other_scores_table, arm_table, run_table)]
     scores, others, arms, runs = (dict(zip(t.columns, t.texts[1], strict=True)) for t in tables)
 
@@ -46,8 +46,9 @@ def test_a_task_is_reported_in_its_own_words(tmp_path):
         "Δ last validation": "−0.125",
         "Tokens/s": "5000",
     }
+    assert "best validation" in tables[0].caption
     assert "lower is better" in tables[0].caption and r"mae $\downarrow$" in to_latex(tables[0])
-    assert (others["Measure"], others["Better"], others["Score"]) == ("R²", "higher", "0.6250")
+    assert (others["Measure"], others["Better"], others["Score"]) == ("R²", "higher", "0.9000")
     assert (arms["Task"], arms["Steps"], runs["Score"]) == ("mine.Regress", "1000", "0.375")
     assert not re.search("top-1|images|None", "".join(map(to_markdown, tables)), re.IGNORECASE)
 
@@ -68,8 +69,8 @@ def test_runs_of_two_tasks_share_a_report_but_no_number(tmp_path):
     rows = rows_of(score_table(comparison))
     assert [(r["Setting"], r["Score mean"], r["Images/s mean"]) for r in rows] == [
         ("vit_nano/digits/acc1", "50.0", "100.0"),
-        ("vit_nano/digits/mae", "0.5", ""),
-        ("vit_nano/waves", "0.5", ""),
+        ("vit_nano/digits/mae", "0.75", ""),
+        ("vit_nano/waves", "0.75", ""),
     ]
     (main,) = study_tables(comparison)
     assert [row["Measure"] for row in main.rows] == ["top-1 (%) ↑", "mae ↓", "mae ↓"]
@@ -80,7 +81,11 @@ def test_a_score_of_the_same_name_but_another_direction_has_no_difference(tmp_pa
     judge_by(write_run(tmp_path / "b"), {Score("mae", "max"): (1, 2)})
     write_manifest(tmp_path, "t", [("a", "", "a", 0), ("b", "", "b", 0), ("c", "", "c", 0)])
     rows = score_table(read_comparison(tmp_path)).rows
-    assert [row["Δ score"].text for row in rows] == ["baseline", "–", "–"]
+    assert [row["Δ score"].text for row in rows] == [
+        "baseline",
+        "none: a has no mae",
+        "none: no run of c has finished",
+    ]
 
 
 def test_loose_runs_of_other_tasks_are_never_averaged(tmp_path):

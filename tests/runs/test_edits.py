@@ -313,8 +313,9 @@ def _use_the_weights(uses):
     return status
 
 
-def test_weights_are_used_only_by_code_that_computes_their_function(project, trained):
-    run = shutil.copytree(trained / "old", project.folder / "run")
+def test_weights_are_used_only_by_code_that_computes_their_function(project):
+    run = project.folder / "run"
+    project.fit(*FIT, "--run_dir=run", "--data.holdout=0.1")
     project.run("export", CHECKPOINT, "--out=export")
     project.write("mine.py", RULE.replace("x + 1.0 * f", "(f + 2 * x) - x"))
     project.run(*USES, function=_use_the_weights)

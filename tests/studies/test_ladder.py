@@ -1,4 +1,4 @@
-"""`ladder:` tunes the lower rungs, extrapolates to the higher ones, and reports against compute."""
+"""`ladder:` tunes each rung, and reports against compute."""
 
 import csv
 import math
@@ -7,7 +7,6 @@ from collections import Counter
 import pytest
 
 from orthores import load_runs
-from orthores.cli import sweep
 from orthores.reports import draw_figure, write_report
 from orthores.scores import Score
 from tests.commands import output, refusal
@@ -17,7 +16,6 @@ from tests.studies.test_tune import CODE, bench, settings_in  # noqa: F401
 STUDY = """
 ladder: {s: {model.width: 1}, m: {model.width: 4}, l: {model.width: 16}, xl: {model.width: 64}}
 tune: {optimizer.lr: [0.001, 0.002, 0.004, 0.008, 0.016]}
-tune_up_to: m
 arms:
   a: {model.depth: 1}
   b: {model.depth: 2}
@@ -41,21 +39,18 @@ def finish(run):
 
 
 @pytest.fixture
-def ladder(bench, monkeypatch):  # noqa: F811
+def ladder(bench):  # noqa: F811
     bench.study.write_text(STUDY)
     bench.finish = finish
-    monkeypatch.setattr(
-        sweep.Checker, "count_parameters", lambda _, args: settings_in(args)["model.width"]
-    )
     return bench
 
 
-def test_higher_rungs_take_each_arms_own_law(ladder):
+def test_each_rung_runs_at_its_own_best(ladder):
     assert ladder.sweep() == 0
     trials, seeds = ladder.rounds
-    assert {name.partition("/")[0] for name in trials} == {"s", "m"} and len(trials) == 20
     rates = {"s/a": 0.008, "m/a": 0.004, "l/a": 0.002, "xl/a": 0.001}
-    rates |= {"s/b": 0.004, "m/b": 0.004, "l/b": 0.003, "xl/b": 0.003}
+    rates |= {f"{rung}/b": 0.004 for rung in ("s", "m", "l", "xl")}
+    assert len(trials) == 40
     assert set(seeds) == {
         f"{arm}/lr={lr}/seed_{seed}" for arm, lr in rates.items() for seed in (0, 1)
     }
@@ -69,17 +64,17 @@ def test_a_rung_may_try_a_shorter_list_and_an_arms_own_list_still_holds(ladder):
     assert ladder.sweep() == 0
     trials, seeds = ladder.rounds
     tried = Counter(name.partition("/tuning/")[0] for name in trials)
-    assert tried == {"s/a": 5, "m/a": 3, "s/b": 2, "m/b": 2}
+    assert tried == {
+        "s/a": 5,
+        "m/a": 3,
+        "l/a": 5,
+        "xl/a": 5,
+        "s/b": 2,
+        "m/b": 2,
+        "l/b": 2,
+        "xl/b": 2,
+    }
     assert {"m/a/lr=0.004/seed_0", "xl/a/lr=0.001/seed_0"} <= set(seeds)
-
-
-def test_a_higher_rung_brings_those_that_it_follows_and_waits_for_them(ladder):
-    ladder.finish = lambda run: None if run.name.startswith("m/a/tuning/lr=0.004") else finish(run)
-    assert ladder.sweep("--only=xl/a") == 1
-    assert {name.rpartition("/a/")[0] for names in ladder.rounds for name in names} == {"s", "m"}
-    ladder.finish = finish
-    assert ladder.sweep("--only=xl/a") == 0
-    assert "xl/a/lr=0.001/seed_1" in ladder.rounds[-1]
 
 
 def test_the_report_and_the_papers_table_and_figures(ladder, capsys, monkeypatch):
@@ -118,16 +113,6 @@ def test_a_tables_caption_promises_a_spread_only_if_there_is_one(ladder, capsys,
     assert "loss" not in output(capsys, "table", ladder.out, "--columns", "flops")
 
 
-def test_captions_name_the_rungs_whose_values_were_never_tried(ladder, capsys, monkeypatch):
-    monkeypatch.setattr("orthores.reports.report._group_contents", lambda *_: ())
-    ladder.sweep()
-    note = "The tuned values on l, xl are extrapolated, not tried."
-    assert note in (write_report(ladder.out).parent / "ladder.tex").read_text()
-    assert note in draw_figure(ladder.out, "ladder").get_label()
-    assert note in output(capsys, "table", ladder.out)
-    assert "extrapolated" not in output(capsys, "table", ladder.out, "--settings", "s", "m")
-
-
 def test_two_rungs_are_too_few_to_tell(ladder, monkeypatch):
     monkeypatch.setattr("orthores.reports.report._group_contents", lambda *_: ())
     ladder.sweep("--only=[sm]/*")
@@ -137,11 +122,9 @@ def test_two_rungs_are_too_few_to_tell(ladder, monkeypatch):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("tune_up_to: m", "tune_up_to: xs", "'xs' is not a rung; choose from s, m, l, xl"),
-        ("seeds:", "exclude: ['[sm]/b']\nseeds:", "leaves l/b no tuned rung"),
+        ("seeds:", "tune_up_to: m\nseeds:", "give the costly rungs a shorter list"),
         ("ladder: {", "grid: {rung: {a: {}}}\nladder: {", "no grid axis named rung"),
         ("width: 4}", "width: 4, tune: {model.heads: [1, 2]}}", "only replace a list"),
-        ("width: 16}", "width: 16, tune: {optimizer.lr: [1, 2]}}", "above tune_up_to"),
         ("width: 4}", f"width: 4, tune: {{optimizer.lr: {[*range(1, 5001)]}}}}}", "than the limit"),
     ],
     ids=lambda text: text[:40],

@@ -59,7 +59,6 @@ def plan(tmp_path):
             read_study(tmp_path / "study.yaml"),
             tmp_path / "out",
             lambda args: CheckedRun(Settings({"args": args, "plan.world_size": devices})),
-            size_of=len,
         )
 
     return plan
@@ -210,17 +209,16 @@ def test_arms_may_differ_in_their_data_alone_before_it_is_opened(tmp_path):
 
     def planned(*overrides):
         study = read_study(tmp_path / "study.yaml")
-        checker = sweep.Checker(here=False, has_begun=False)
+        checker = sweep.Checker(here=False, tries_data=False)
         return plan_sweep(
             study,
             tmp_path,
             checker.check,
-            size_of=len,
             overrides=["--data.name", "folder", *overrides],
         )
 
     assert (len(planned().runs), planned().warnings) == (2, [])
-    with pytest.raises(InputError, match="a and b come to the same settings"):
+    with pytest.raises(InputError, match="would overrule what a stands for"):
         planned("--data.root", "birds")
 
 

@@ -7,7 +7,7 @@ import torch
 import yaml
 
 import orthores
-from orthores.cli import main, sweep
+from orthores.cli import estimate, main
 from orthores.config.reading import shipped_configs
 from orthores.reports.paper.published import _rows, published_score
 from orthores.studies.study import read_study
@@ -42,10 +42,11 @@ def test_every_other_study_file_can_be_read():
 @pytest.mark.parametrize("name", STUDIES)
 def test_dry_run_and_published_values(name, tmp_path, capsys, monkeypatch):
     plans = []
-    show = sweep._print_commands
-    monkeypatch.setattr(sweep, "_print_commands", lambda plan: [plans.append(plan), show(plan)])
+    show = estimate.print_commands
+    monkeypatch.setattr(estimate, "print_commands", lambda plan: [plans.append(plan), show(plan)])
     monkeypatch.chdir(tmp_path)
-    assert main(["sweep", f"configs/studies/{name}.yaml", "--dry_run"]) == 0
+    # For a cluster, whose data need not be here.
+    assert main(["sweep", f"configs/studies/{name}.yaml", "--dry_run", "--slurm"]) == 0
     lines = capsys.readouterr().out.splitlines()
     commands = [shlex.split(line) for line in lines if line.startswith("orthores fit")]
     count, source = STUDIES[name]

@@ -13,7 +13,7 @@ from orthores.runs import logs
 from orthores.storage.run_folder import RunFolder
 from orthores.studies import slurm
 from orthores.studies.status import read_statuses
-from tests.commands import ROOT, VIT, refusal, result_of, start
+from tests.commands import ROOT, VIT, output, refusal, result_of, start
 from tests.reports.synthetic import amend, write_manifest, write_run
 from tests.runs.mishaps import FLAG
 
@@ -21,7 +21,8 @@ from tests.runs.mishaps import FLAG
 def lines(capsys, folder):
     capsys.readouterr()
     assert main(["status", str(folder)]) == 0
-    return [re.split(r"  +", line) for line in capsys.readouterr().out.splitlines()[1:-2]]
+    table = capsys.readouterr().out.partition("\n\n")[0]
+    return [re.split(r"  +", line) for line in table.splitlines()[1:]]
 
 
 def states(folder):
@@ -71,8 +72,8 @@ def test_every_planned_run_has_a_line(tmp_path, capsys, monkeypatch):
     names = "done", "stopped", "nan", "cut", "submitted", "later"
     write_manifest(tmp_path, "t", [(name, "", name, 0) for name in names])
     assert lines(capsys, tmp_path) == [
-        ["done", "done", "1000/1000", "49.00 top-1 (%)", "-"],
-        ["stopped", "interrupted", "250/1000", "49.00 top-1 (%)", "1:30:00"],
+        ["done", "done", "1000/1000", "50.00 top-1 (%)", "-"],
+        ["stopped", "interrupted", "250/1000", "50.00 top-1 (%)", "1:30:00"],
         ["nan", "diverged", "10/1000", "-", "-"],
         ["cut", "damaged", "-", "-", "-"],
         ["submitted", "queued", "-", "-", "-"],
@@ -109,4 +110,12 @@ def test_released_runs_are_shown_without_heavy_imports():
     )
     command = [sys.executable, "-c", code, "status", ROOT / "tests/samples"]
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    assert printed.splitlines()[-2:] == ["8 done, 1 waiting, 3 interrupted", "set()"]
+    assert printed.splitlines()[-3::2] == ["8 done, 1 waiting, 3 interrupted", "set()"]
+
+
+def test_the_time_left_is_that_of_the_whole_sweep(tmp_path, capsys):
+    run_in(tmp_path / "a/seed_0", "done", seconds=3600)
+    run_in(tmp_path / "b/seed_0", "interrupted", steps=250, seconds=1800)
+    write_manifest(tmp_path, "t", [(f"{a}/seed_{s}", "", a, s) for a in "ab" for s in (0, 1)])
+    # An hour and a half for the stopped run, and one and two hours for the second seeds.
+    assert "About 4:30:00 left in all" in output(capsys, "status", tmp_path)

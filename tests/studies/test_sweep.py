@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import time
 
@@ -9,6 +10,7 @@ from filelock import FileLock
 from orthores import load_runs
 from orthores.cli import main
 from orthores.reports.discovery import read_comparison
+from orthores.reports.verdict import verdicts
 from orthores.storage.run_folder import RunFolder
 from tests.commands import start, status_of
 from tests.studies.tiny import TINY, fit_in_this_process
@@ -77,8 +79,26 @@ def test_done_runs_are_skipped_and_changed_ones_refused(sweep, launched, study, 
 
 def test_runs_come_seed_by_seed(sweep, capsys):
     assert sweep("--seeds", "5", "2", "--dry_run") == 0
-    names = [line for line in capsys.readouterr().out.splitlines() if line.startswith("#")]
+    *names, total = [line for line in capsys.readouterr().out.splitlines() if line.startswith("#")]
     assert names == [f"# {a}/seed_{s}: new" for s in (5, 2) for a in ("linear", "orthogonal")]
+    assert total.startswith("# Left to train: 16 steps in 4 runs, and ")
+
+
+def test_a_dry_run_counts_the_flops_that_the_runs_then_take(sweep, launched, out, capsys):
+    assert sweep("--dry_run", "--time_steps=4") == 0
+    said = capsys.readouterr().out
+    assert re.search(r"About [\d.e-]+ hours", said) and not out.exists()
+    assert sweep() == 0
+    flops = sum(result(path.parent)["flops"] for path in out.glob("*/*/result.json"))
+    assert f"{flops:.2e} FLOPs" in said
+
+
+@pytest.mark.parametrize(
+    "flags", [["--init_from=gone"], ["--data.name=folder", "--data.root=gone"]]
+)
+def test_a_dry_run_finds_what_is_missing(sweep, capsys, flags):
+    assert sweep("--dry_run", *flags) == 2
+    assert "gone" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -86,13 +106,13 @@ def test_runs_come_seed_by_seed(sweep, capsys):
     [
         ("  last: {model.policy: Ortogonal}", [], "last: model.policy: unknown policy"),
         ("  again: {model.policy: Linear}", [], "linear and again come to the same settings"),
-        ("", ["--model.policy", "Linear"], "come to the same settings"),
-        ("grid: {optimizer.lr: [0.1, 0.2]}", ["--optimizer.lr=1"], "overrule the grid value"),
-        ("grid: {trainer.max_steps: [1, 2]}", ["--budget.flops=1e9"], "overrule the grid value"),
+        ("", ["--model.policy", "Linear"], "would overrule what linear stands for"),
+        ("grid: {optimizer.lr: [0.1, 0.2]}", ["--optimizer.lr=1"], "would overrule what"),
+        ("grid: {trainer.max_steps: [1, 2]}", ["--budget.flops=1e9"], "would overrule what"),
         (
             "grid: {budget.flops: [1e9, 2e9], size: {s: {trainer.max_steps: 1}}}",
             [],
-            "s would overrule the grid value",
+            "s would would overrule what",
         ),
         (
             "grid: {optimizer.eps: [1e-6], kind: {sgd: {optimizer: SGD}}}",
@@ -116,12 +136,10 @@ def test_nothing_starts_unless_all_is_well(
     assert not launched and not out.exists()
 
 
-def test_overruling_a_named_value_is_announced(sweep, study, capsys):
+def test_overruling_a_named_value_is_refused(sweep, study, capsys):
     study.write_text(STUDY + "grid: {size: {small: {model.width: 6}, large: {model.width: 9}}}")
-    assert sweep("--dry_run") == 0
-    warnings = capsys.readouterr().err
-    assert "--model.width overrules what the study sets for small, large" in warnings
-    assert "large/linear has the same settings as small/linear" in warnings
+    assert sweep("--dry_run") == 2
+    assert "--model.width would overrule what small stands for" in capsys.readouterr().err
 
 
 def test_one_sweep_at_a_time(sweep, launched, out, capsys):
@@ -194,13 +212,11 @@ def test_a_signal_saves_and_the_same_command_continues(study, out, capsys):
     assert (out / "report" / "figure3.png").stat().st_size > 0
 
 
-def test_a_later_part_keeps_the_warnings_of_an_earlier_one(sweep, launched, out):
-    assert sweep("--only", "orthogonal", "--model.policy", "ReZero") == 0
+def test_parts_of_other_overrides_are_not_compared(sweep, launched, out):
+    assert sweep("--only", "orthogonal", "--optimizer.lr", "0.02") == 0
     assert sweep("--only", "linear") == 0
-    assert read_comparison(out).warnings == [
-        "--model.policy overrules what the study sets for orthogonal.",
-        "Not all runs had the same overrides: --model.policy.",
-    ]
+    (verdict,) = verdicts(read_comparison(out))
+    assert verdict.difference is None and "optimizer.lr is 0.02" in verdict.reason
 
 
 @pytest.mark.parametrize(
@@ -214,29 +230,38 @@ def test_a_later_part_keeps_the_warnings_of_an_earlier_one(sweep, launched, out)
         ),
     ],
 )
-def test_an_arm_that_loses_its_rule_is_announced(sweep, study, capsys, text, culprit):
+def test_an_arm_that_loses_its_rule_is_refused(sweep, study, capsys, text, culprit):
     study.write_text(text)
-    assert sweep("--dry_run") == 0
-    assert f"{culprit} overrules the model.policy of the arm a" in capsys.readouterr().err
+    assert sweep("--dry_run") == 2
+    assert f"{culprit} would overrule the model.policy of the arm a" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
-    ("rung", "arm", "flags", "warning"),
+    ("rung", "arm", "flags", "cause"),
     [
-        ("budget.tokens: 1e4", "trainer.max_steps: 400", [], "s overrules the trainer.max_steps"),
-        ("budget.tokens: 1e4", "budget.flops: 1e9", [], "s overrules the budget.flops"),
-        ("", "trainer.max_steps: 400", ["--budget.tokens=1e4"], "--budget.tokens overrules"),
+        (
+            "budget.tokens: 1e4",
+            "trainer.max_steps: 400",
+            [],
+            "s would overrule the trainer.max_steps",
+        ),
+        ("budget.tokens: 1e4", "budget.flops: 1e9", [], "s would overrule the budget.flops"),
+        ("", "trainer.max_steps: 400", ["--budget.tokens=1e4"], "--budget.tokens would overrule"),
         ("schedule.warmup_steps: 2", "schedule.warmup_epochs: 1", [], "warmup_epochs of a"),
-        ("", "schedule.warmup_steps: 2", ["--schedule.warmup_epochs=0"], "warmup_steps of a"),
+        (
+            "",
+            "schedule.warmup_steps: 2",
+            ["--schedule.warmup_epochs=0"],
+            "warmup_steps of a",
+        ),
         ("budget.tokens: null", "trainer.max_steps: 400, schedule.warmup_steps: 2", [], None),
     ],
 )
-def test_an_arm_that_loses_its_length_is_announced(study, capsys, rung, arm, flags, warning):
+def test_an_arm_that_loses_its_length_is_refused(study, capsys, rung, arm, flags, cause):
     axes = f"ladder: {{s: {{{rung}}}}}\narms: {{a: {{{arm}}}}}"
     study.write_text(f"base: configs/quickstart_text.yaml\n{axes}")
-    assert main(["sweep", str(study), "--dry_run", *flags]) == 0
-    said = capsys.readouterr().err
-    assert warning in said if warning else "overrules" not in said
+    assert main(["sweep", str(study), "--dry_run", *flags]) == (2 if cause else 0)
+    assert (cause or "") in capsys.readouterr().err
 
 
 def test_damaged_bookkeeping_is_written_again(sweep, launched, out):

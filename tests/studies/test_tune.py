@@ -67,7 +67,10 @@ class Bench:
 
     def scores(self):
         rows = score_table(read_comparison(self.out)).rows
-        return [(row["Arm"], row["Tuned"], row["n"], row["Score"].parts["mean"]) for row in rows]
+        return [
+            (row["Arm"], row["Tuned"].removesuffix(" (edge)"), row["n"], row["Score"].parts["mean"])
+            for row in rows
+        ]
 
 
 @pytest.fixture
@@ -92,6 +95,8 @@ def test_each_arm_is_compared_at_its_own_best(bench, capsys):
     assert bench.scores() == BEST
     (warning,) = read_comparison(bench.out).all_warnings()
     assert "The best optimizer.lr of b, 0.1, is the largest of its list" in warning
+    rows = score_table(read_comparison(bench.out)).rows
+    assert [row["Tuned"].endswith("(edge)") for row in rows] == [False, True]
     printed = capsys.readouterr().out
     assert "0 of 10 runs finished" in printed and warning in printed
     assert bench.sweep() == 0 and not bench.rounds
@@ -113,7 +118,7 @@ def test_a_lower_score_wins_if_the_task_says_so(bench):
     def finish_with_a_loss(run):
         finish(run)
         value = result_of(run.folder)["val_acc1_best5"]
-        judge_by(run.folder, {Score("loss", "min"): (value, 100 - value)})
+        judge_by(run.folder, {Score("loss", "min"): (100 - value, value)})
 
     bench.finish = finish_with_a_loss
     bench.sweep()

@@ -142,8 +142,8 @@ def checkpoint(tmp_path_factory):
 
 def test_a_loaded_module_returns_its_scores_on_the_data_that_it_knows(tmp_path, checkpoint):
     module = ViTClassifier.load_from_checkpoint(checkpoint, weights_only=True)
-    (returned,) = trainer_in(tmp_path).test(module, create_datamodule(), verbose=False)
-    assert returned["test/acc1"] == pytest.approx(module.last_scores["acc1"])
+    (returned,) = trainer_in(tmp_path).validate(module, create_datamodule(), verbose=False)
+    assert returned["val/acc1"] == pytest.approx(module.last_scores["acc1"])
 
     reordered, brighter = create_datamodule(), create_datamodule()
     reordered.use_classes(list("9876543210"))
@@ -154,11 +154,14 @@ def test_a_loaded_module_returns_its_scores_on_the_data_that_it_knows(tmp_path, 
 
 
 def test_a_stock_trainers_checkpoint_knows_its_training_images(checkpoint, capsys):
-    assert (
-        main(["validate", f"--ckpt_path={checkpoint}", "--data.name=digits", "--data.holdout=0.5"])
-        == 2
-    )
-    assert "was trained on" in capsys.readouterr().err
+    trained = create_datamodule(subset=400)
+    halved = create_datamodule(holdout=0.5)
+    for data in trained, halved:
+        data.setup("fit")
+    count = len(set(trained._splits["train"].rows) & set(halved._splits["val"].rows))
+    flags = ["--data.name=digits", "--data.holdout=0.5"]
+    assert main(["validate", f"--ckpt_path={checkpoint}", *flags]) == 0
+    assert f"left out of val: {count} of 719 images" in capsys.readouterr().out
 
 
 def test_a_switch_warns_when_it_runs_loaded_weights_at_no_known_epoch():

@@ -16,6 +16,7 @@ from orthores.residual.statistics import BASIC
 from orthores.scores import Score
 
 _COLUMNS = 3
+_FEWEST_EXAMPLES = 20  # that an axis spans on each side of zero
 _LOG_FROM_RATIO = 100
 _TITLES = {
     "without_branch": "Without the branch",
@@ -35,7 +36,7 @@ _TITLES = {
 
 
 def depth_figure(
-    arms: Mapping[str, tuple[Look, Sequence[Values]]], score: Score, title: str
+    arms: Mapping[str, tuple[Look, Sequence[Values]]], score: Score, examples: int, title: str
 ) -> Figure:
     """`arms` has each arm's look and the values of its seeds, under its label."""
     # For each arm, a row for each statistic and site, and a column for each seed.
@@ -68,8 +69,12 @@ def depth_figure(
                 seeds = seeds.reindex([site for site in sites if site in seeds.index])
                 style.draw_band(axes, np.array([*map(sites.index, seeds.index)]), seeds, look)
         low, high = axes.dataLim.intervaly
-        if name in REMOVALS:  # one site can matter a thousand times more than the next
-            axes.set_yscale("symlog", linthresh=10.0 ** (2 - score.decimals))
+        if name in REMOVALS:
+            if "%" in score.label:  # it counts examples, and a few must look like few
+                span = 100 * min(1, _FEWEST_EXAMPLES / examples)
+                axes.update_datalim([(0, -span), (0, span)])
+            else:  # one site can matter a thousand times more than the next
+                axes.set_yscale("symlog", linthresh=10.0 ** (3 - score.decimals))
             axes.yaxis.set_major_formatter(lambda value, _: signed(value, "g"))
             axes.axhline(0, color="0.5", linewidth=0.6)
             if place:

@@ -18,15 +18,17 @@ from orthores.analysis.inspection import Inspection, Values
 from orthores.config.layers import Assignment, flatten, last_value
 from orthores.data.base import DataModule
 from orthores.data.batch_loader import BatchLoader
-from orthores.data.samplers import spread_indices
+from orthores.data.plan import spread_indices
 from orthores.data.summary import DataSummary, TrainedOn
+from orthores.data.text.windows import ScoringWindows
 from orthores.errors import InputError, plain_messages
 from orthores.exchange import load
 from orthores.exchange.export_folder import DESCRIPTION
 from orthores.models.factory import find_architecture
 from orthores.reports import style
 from orthores.reports.discovery import read_comparison
-from orthores.reports.report import file_suffixes, save_item
+from orthores.reports.report import file_suffixes
+from orthores.reports.saving import save_plot
 from orthores.reports.table import Table, to_csv
 from orthores.residual.site import find_sites
 from orthores.residual.spec import short_name
@@ -62,11 +64,12 @@ class _Finding(NamedTuple):
     score: Score
     model: str
     examples: str
+    scored: int
 
 
 def inspect(
     source: str | os.PathLike[str],
-    *,
+    *more: str | os.PathLike[str],
     out: str | os.PathLike[str] | None = None,
     options: Mapping[str, Any] | None = None,
     max_examples: int | None = None,
@@ -78,6 +81,7 @@ def inspect(
     Args:
         source: A checkpoint, an export, a run, a sweep, or a pretrained hf/NAME or timm/NAME. The
             rows of several runs start with their setting, arm and seed.
+        more: Further runs or sweeps, to draw beside it.
         out: A folder for inspection.csv and the figure.
         options: What the command's flags would set, such as {"data.name": "text"}.
         max_examples: The most validation examples to score. The default is 256, or for text the
@@ -88,12 +92,17 @@ def inspect(
     flags = as_flags(options or {})
     with plain_messages():
         return inspect_with(
-            os.fspath(source), flags, Path(out) if out else None, max_examples, score, statistics
+            [os.fspath(path) for path in (source, *more)],
+            flags,
+            Path(out) if out else None,
+            max_examples,
+            score,
+            statistics,
         )
 
 
 def inspect_with(
-    source: str | None,
+    sources: Sequence[str],
     flags: list[Assignment],
     out: Path | None,
     cap: int | None,
@@ -117,15 +126,18 @@ def inspect_with(
             write_text(out / "inspection.csv", to_csv(Table("", "", "", rows)))
         return found
 
-    def draw(suffix: str, arms: dict[str, Any], score: Score, note: str) -> None:
+    def draw(suffix: str, arms: dict[str, Any], found: _Finding, note: str) -> None:
         if out:
             with style.drawing():
-                figure = depth_figure(arms, score, note)
-                save_item(style.Plot(f"inspection{suffix}", "", note, figure), out)
+                figure = depth_figure(arms, found.score, found.scored, note)
+                save_plot(style.Plot(f"inspection{suffix}", "", note, figure), out)
 
-    folder = Path(source or "").expanduser()
-    if source and folder.is_dir() and not (folder / DESCRIPTION).exists():
-        comparison = read_comparison(folder)
+    source, places = next(iter(sources), None), [Path(one).expanduser() for one in sources]
+    others = [place for place in places if not place.is_dir() or (place / DESCRIPTION).exists()]
+    if others and len(places) > 1:
+        raise InputError(f"{others[0]}: only folders of runs can be inspected together")
+    if places and not others:
+        folder, comparison = places[0], read_comparison(*places)
         runs = [(g, arm, run) for g, arm in comparison.arms() for run in arm.runs]
         left_out = [f"{g.label(a)}, seed {r.seed} ({r.status})" for g, a, r in runs if not r.done]
         if len(left_out) == len(runs):
@@ -149,7 +161,7 @@ def inspect_with(
                 draw(
                     suffix,
                     arms,
-                    found.score,
+                    found,
                     f"{heading}, on {' or '.join(scored)}. {style.BAND_NOTE}",
                 )
             return pd.DataFrame(rows)
@@ -158,7 +170,7 @@ def inspect_with(
     alone = {style.plain(found.model, 120): (style.Look(style.BLUE, marker="o"), [found.values])}
     intact = found.score.format(next(iter(found.values.values()))["score"])
     note = f"On {found.examples}, where the whole model's {found.score.label} is {intact}."
-    draw("", alone, found.score, note)
+    draw("", alone, found, note)
     return pd.DataFrame(rows)
 
 
@@ -181,7 +193,13 @@ def _measure(
     if isinstance(loader, BatchLoader) and total:  # from all over a split, as it may be sorted
         chosen, size = spread_indices(total, cap), len(next(iter(loader.sampler)))
         batches = np.split(chosen, range(size, len(chosen), size))
-        loader = BatchLoader(loader.dataset, batches, workers=0, pin_memory=False)
+        reader = subject.data.batch_reader("val")
+        if isinstance(reader, ScoringWindows) and chosen[-1] == total - 1:
+            reader = replace(reader, trims=True)  # so that no padding enters the statistics
+            batches = [part for part in (*batches[:-1], batches[-1][:-1], chosen[-1:]) if len(part)]
+        else:
+            reader = loader.dataset
+        loader = BatchLoader(reader, batches, workers=0, pin_memory=False)
         vars(data)["val_dataloader"], limit = lambda: loader, len(batches)
     else:
         limit = max(1, cap // (loader.batch_size or extract_batch_size(next(iter(loader)))))
@@ -205,7 +223,7 @@ def _measure(
     examples = f"{count} validation examples of {config.data.name}"
     model = f"{subject.name} under {short_name(task.policy)}"
     tqdm.write(f"{model}: {score.label} on {examples} (--max_examples is {cap:,})")
-    return _Finding(inspection.values(), score, model, examples)
+    return _Finding(inspection.values(), score, model, examples, int(task.last_scores["samples"]))
 
 
 def _open(source: str | None, given: list[Assignment]) -> _Subject:

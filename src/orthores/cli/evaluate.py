@@ -49,7 +49,7 @@ def _score(command: str, args: list[str]) -> int:
         decimals = {"samples": 0} | {one.name: one.decimals + 2 for one in task.scores}
         for name, value in values.items():
             print(f"{split}_{name:<{max(map(len, values))}} {value:.{decimals.get(name, 6)}f}")
-        if evaluation:
+        if evaluation and not config.trainer.fast_dev_run:
             evaluation.keep([_finding(config, given, summary, task)])
     return 0
 

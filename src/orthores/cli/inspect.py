@@ -20,9 +20,11 @@ def main(args: list[str]) -> int:
     add = parser.add_argument
     add(
         "--ckpt_path",
+        nargs="+",
+        default=[],
         metavar="SOURCE",
-        help="a checkpoint, an export, a run, a sweep, hf/NAME or timm/NAME; it may also be the "
-        "first word",
+        help="a checkpoint, an export, hf/NAME, timm/NAME, or any runs and sweeps; these may also "
+        "be the first words",
     )
     add("--out", type=Path, required=True, metavar="DIR", help="for the table and the figure")
     add(

@@ -9,16 +9,21 @@ from pathlib import Path
 from tqdm import tqdm
 
 from orthores.cli.arguments import Arguments
-from orthores.studies.status import RunStatus, read_statuses
+from orthores.scores import Summary
+from orthores.studies.status import RunStatus, read_statuses, seconds_left_in_all
+
+_SUMMARY_HELP = "last, best or best5: the validations that stand for a run (default: the study's)"
+_SPLIT_HELP = "val (the default), test, or a set that lm-eval has scored"
 
 
 def report(argv: list[str]) -> int:
     parser = Arguments("report", "Write a page, figures and tables for runs, finished or not.")
     parser.add_argument("folder", type=Path, metavar="DIR", help="a sweep, runs or one run")
     parser.add_argument("--out", type=Path, help="where to write (default: DIR/report)")
+    parser.add_argument("--summary", help=_SUMMARY_HELP)
     options = parser.parse_args(argv)
     tolerate_any_text()
-    report_on(options.folder.expanduser(), options.out)
+    report_on(options.folder.expanduser(), options.out, options.summary)
     return 0
 
 
@@ -29,8 +34,8 @@ def figure(argv: list[str]) -> int:
     add(
         "kind",
         metavar="KIND",
-        help="steps, depth or heatmap for stream statistics; differences, time, loss, tuning or "
-        "ladder for scores",
+        help="steps, depth or heatmap for stream statistics; differences, time, loss, tuning, "
+        "ladder or grid for scores",
     )
     add("--out", type=Path, help="a .pdf, .svg or .png file (default: DIR/figures/KIND.pdf)")
     add("--setting", help="the grid point, if there are several")
@@ -41,7 +46,9 @@ def figure(argv: list[str]) -> int:
     add("--statistics", nargs="+", default=(), help="(default: x_norm_sq cos)")
     add("--step", type=int, help="for depth (default: the last)")
     add("--score", help="(default: the deciding score, or for loss the training loss)")
-    add("--against", help="for loss: steps (the default) or tokens")
+    add("--against", help="for loss: steps (the default) or tokens; for grid: an option")
+    add("--split", default="val", help=_SPLIT_HELP)
+    add("--summary", help=_SUMMARY_HELP)
     add("--width", default="column", help="inches, column (3.25, the default) or page (6.75)")
     add("--height", type=float, help="inches (default: what the panels need)")
     add("--font_size", type=float, default=8, help="points (default: 8)")
@@ -70,6 +77,8 @@ def table(argv: list[str]) -> int:
     add("--arms", nargs="+", default=(), help="the rows, in this order (default: all)")
     add("--labels", nargs="+", default=(), help="a name to print for each of --arms")
     add("--score", help="(default: the deciding score)")
+    add("--split", default="val", help=_SPLIT_HELP)
+    add("--summary", help=_SUMMARY_HELP)
     options = parser.parse_args(argv)
     options.out = options.out or options.folder / "figures" / "table.tex"
 
@@ -95,6 +104,9 @@ def status(argv: list[str]) -> int:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
     counts = Counter(run.state for run in statuses)
     print("\n" + ", ".join(f"{count} {state}" for state, count in counts.items()))
+    if len(statuses) > 1 and (left := seconds_left_in_all(statuses)):
+        running = max(1, counts["running"])
+        print(f"About {tqdm.format_interval(left)} left in all, with {running} at a time")
     return 0
 
 
@@ -115,15 +127,16 @@ def tolerate_any_text() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-def report_on(folder: Path, out: Path | None = None) -> None:
+def report_on(folder: Path, out: Path | None = None, summary: Summary | None = None) -> None:
     from orthores.reports.discovery import read_comparison
     from orthores.reports.held_out import held_out_table
     from orthores.reports.ladder import find_ladders, ladder_table
     from orthores.reports.report import write_comparison
     from orthores.reports.score_tables import score_table
     from orthores.reports.table import to_terminal
+    from orthores.reports.verdict import verdicts
 
-    comparison = read_comparison(folder)
+    comparison = read_comparison(folder, summary=summary)
     page = write_comparison(comparison, (out or folder / "report").expanduser())
     for warning in comparison.all_warnings():
         print(f"warning: {warning}", file=sys.stderr)
@@ -137,3 +150,5 @@ def report_on(folder: Path, out: Path | None = None) -> None:
             print(f"{advantages.title}\n{to_terminal(advantages)}\n")
     print(f"Report:      {page}")
     print(f"TensorBoard: {shlex.join(['tensorboard', '--logdir', str(folder)])}")
+    if found := verdicts(comparison):
+        print("\n" + "\n".join(verdict.sentence for verdict in found))

@@ -1,6 +1,5 @@
 """`sweep STUDY.yaml --out DIR`: train a study's runs, then write its report."""
 
-import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,14 +9,14 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from orthores.cli import lm_eval
+from orthores.cli import estimate, lm_eval
 from orthores.cli.arguments import Arguments
 from orthores.cli.report import report_on, tolerate_any_text
 from orthores.config.identity import OF_THE_DATA, OF_THE_DEVICES
 from orthores.config.layers import read_arguments
 from orthores.errors import InputError
 from orthores.formats.cache import file_digest
-from orthores.runs.budget import backbone_size
+from orthores.formats.download import NotDownloaded
 from orthores.runs.config import RunConfig
 from orthores.runs.configuring import read_config
 from orthores.runs.dependencies import Dependencies
@@ -34,8 +33,9 @@ from orthores.studies.plan import CheckedRun, Plan, PlannedRun, plan_sweep
 from orthores.studies.study import parse_seeds, read_study
 from orthores.studies.tuning import tunings, with_best_runs
 from orthores.studies.versions import Versions
+from orthores.training.task import training_flops
 
-_OWN_FLAGS = ("out", "jobs", "only", "seeds", "dry_run", "dry-run", "slurm", "help")
+_OWN_FLAGS = ("out", "jobs", "only", "seeds", "dry_run", "dry-run", "time_steps", "slurm", "help")
 
 
 def main(argv: list[str]) -> int:
@@ -51,14 +51,17 @@ def main(argv: list[str]) -> int:
     on_cluster = options.slurm is not None
     resources = slurm.parse_resources(options.slurm or [])
 
+    if options.time_steps is not None and not (options.dry_run and options.time_steps > 1):
+        raise InputError("--time_steps goes with --dry_run, and needs 2 steps or more")
     checker = Checker(
-        here=not (options.dry_run or on_cluster), has_begun=(out / SWEEP_FILE).exists()
+        here=not (options.dry_run or on_cluster),
+        tries_data=(out / SWEEP_FILE).exists() or options.dry_run,
+        counts_flops=options.dry_run,
     )
     plan = plan_sweep(
         study,
         out,
         checker.check,
-        size_of=checker.count_parameters,
         overrides=overrides,
         only=options.only,
         seeds=options.seeds and parse_seeds(options.seeds, "--seeds"),
@@ -74,7 +77,10 @@ def main(argv: list[str]) -> int:
     total = len(plan.runs) + len(plan.seeds) * sum(not arm.best for arm in tunings(plan))
     print(f"{study.title}: {finished} of {total} runs finished, in {out}", flush=True)
     if options.dry_run:
-        _print_commands(plan)
+        estimate.print_commands(plan)
+        if checker.missing and not on_cluster:  # whose jobs may see other disks
+            raise InputError("\n".join(checker.missing))
+        estimate.print_totals(plan, options.time_steps)
         return 0
 
     if on_cluster:
@@ -96,12 +102,16 @@ class Checker:
     Args:
         here: Whether the runs will train on this machine. A login node has neither their devices
             nor, always, their data.
-        has_begun: Whether there may be runs whose data has changed since.
+        tries_data: Whether to open the data all the same, where it can be reached.
+
+    Attributes:
+        missing: What is wrong with each data set or file of weights that could not be opened.
     """
 
-    def __init__(self, *, here: bool, has_begun: bool) -> None:
-        self.here, self._has_begun = here, has_begun
+    def __init__(self, *, here: bool, tries_data: bool, counts_flops: bool = False) -> None:
+        self.here, self._tries_data, self._counts_flops = here, tries_data, counts_flops
         self.own_modules: set[str] = set()  # those that any run has imported
+        self.missing: dict[str, None] = {}
 
     def check(self, args: list[str]) -> CheckedRun:
         imported_before = frozenset(sys.modules)
@@ -112,19 +122,36 @@ class Checker:
             unknown += OF_THE_DEVICES
         is_auto = {"trainer.precision"} if config.trainer.precision == "auto" else ()
         unknown = [key for key in unknown if key in is_auto or not config.sets(key)]
+        for key in "init_from", "model.pretrained":
+            file = experiment.settings.get(key)
+            if isinstance(file, str) and not Path(file).expanduser().exists():
+                self.missing[f"{key}: {file}: no such file"] = None
         return CheckedRun(
-            experiment.settings, experiment.data_root, config.new_if_edited, (*unknown,)
+            experiment.settings,
+            experiment.data_root,
+            config.new_if_edited,
+            (*unknown,),
+            experiment.summary.basis,
+            experiment.length.steps,
+            _step_flops(experiment) if self._counts_flops else None,
         )
-
-    def count_parameters(self, args: list[str]) -> int:
-        return backbone_size(self._build(args)[0].task.net)
 
     def _build(self, args: list[str]) -> tuple[Experiment, bool]:
         config = read_config(read_arguments(args))
-        if self._has_begun and not self.here:
-            with suppress(InputError):  # only the jobs can reach the data
+        if self._tries_data and not self.here:
+            try:
                 return build_experiment(config.without_downloads(), weights=False), True
+            except InputError as error:  # perhaps only the jobs can reach the data
+                if not (isinstance(error, NotDownloaded) and config.data.options["download"]):
+                    self.missing[str(error)] = None
         return build_experiment(config, open_data=self.here, weights=False), self.here
+
+
+def _step_flops(experiment: Experiment) -> int | None:
+    with suppress(Exception):  # as in a run, whose network need not suit the count
+        flops = training_flops(experiment.task, experiment.summary.example_batch)
+        return flops * experiment.plan.global_batch
+    return None
 
 
 def _train(plan: Plan, launch: Callable[[list[PlannedRun]], int], outdated: set[str]) -> int:
@@ -191,7 +218,8 @@ def _parser() -> Arguments:
         metavar="PATTERN",
         help="only the arms whose name matches, such as 'cifar10/*'; may be repeated",
     )
-    add("--dry_run", "--dry-run", action="store_true", help="check the runs, print their commands")
+    add("--dry_run", "--dry-run", action="store_true", help="check and total the runs")
+    add("--time_steps", type=int, metavar="N", help="with --dry_run, time N steps of each arm")
     add(
         "--slurm",
         nargs="*",
@@ -234,17 +262,6 @@ def _lock(out: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def _print_commands(plan: Plan) -> None:
-    for run in plan.runs:
-        print(f"# {run.name}: {run.result().status}")
-        print(shlex.join(["orthores", "fit", *run.args]))
-    for arm in tunings(plan):
-        if not arm.is_finished:
-            print(f"# then {arm.cell.name} at its best, with seeds {list(plan.seeds)}")
-    for words in plan.study.evaluations:
-        print(f"# then for each seed: {shlex.join(['orthores', *words])}")
 
 
 def _problem(run: PlannedRun) -> str | None:

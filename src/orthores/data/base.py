@@ -13,10 +13,17 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from orthores.compat import replaces_samplers
 from orthores.data.batch_loader import BatchLoader, spare_cores
 from orthores.data.examples import ExampleBatches, made_examples
-from orthores.data.plan import BatchLimits, BatchOptions, BatchPlan, make_plan
-from orthores.data.samplers import EvalSampler, TrainSampler, spread_indices, stored_order
-from orthores.data.seen import History
-from orthores.data.summary import DataCheck, DataSummary, TrainedOn, summary_of
+from orthores.data.plan import (
+    BatchLimits,
+    BatchOptions,
+    BatchPlan,
+    EvalSampler,
+    TrainSampler,
+    make_plan,
+    spread_indices,
+    stored_order,
+)
+from orthores.data.summary import DataCheck, DataSummary, History, TrainedOn, summary_of
 from orthores.errors import InputError
 from orthores.seeds import fixed_randomness
 

@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader, Dataset
 from orthores.errors import InputError
 
 CORES_VARIABLE = "ORTHORES_CORES"  # a rank's share, where several runs use one machine
+SHARED_VARIABLE = "ORTHORES_SHARED"  # set if that share, or its GPU, serves other runs too
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _STOP_SIGNALS = {
     getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)

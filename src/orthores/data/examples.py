@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
-from orthores.data.samplers import TrainRequest
+from orthores.data.plan import TrainRequest
 from orthores.errors import InputError
 from orthores.seeds import fixed_randomness, seed_global_generators
 

@@ -54,7 +54,8 @@ class StoredModel:
     own_code: dict[str, str] = field(default_factory=dict)
 
 
-_FIELDS = [part.name for part in fields(StoredModel) if part.name != "weights"]
+def _described_fields() -> list[str]:
+    return [part.name for part in fields(StoredModel) if part.name != "weights"]
 
 
 def check_destination(folder: Path, *, onnx: bool, overwrite: bool) -> None:
@@ -83,7 +84,7 @@ def write_export(
         digests = {
             name: sha256_of(staging / name) for name in (WEIGHTS, ONNX)[: 1 + bool(write_onnx)]
         }
-        plain = {name: getattr(stored, name) for name in _FIELDS}
+        plain = {name: getattr(stored, name) for name in _described_fields()}
         description = {"format_version": EXPORT_VERSION, **plain, "tied": tied, "sha256": digests}
         write_json(staging / DESCRIPTION, with_checksum(description))
         _check_size(staging / DESCRIPTION, folder / DESCRIPTION)
@@ -112,7 +113,7 @@ def read_export(folder: Path) -> StoredModel:
         weights |= {alias: weights[name] for alias, name in description["tied"].items()}
     except (SafetensorError, KeyError, TypeError) as error:
         raise InputError(f"{path}: cannot be read as described ({error!r})") from error
-    return StoredModel(weights=weights, **{name: description[name] for name in _FIELDS})
+    return StoredModel(weights=weights, **{name: description[name] for name in _described_fields()})
 
 
 def _read_description(folder: Path) -> dict[str, Any]:

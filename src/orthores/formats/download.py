@@ -17,6 +17,10 @@ _MAX_BYTES = 1 << 30
 _TIMEOUT_SECONDS = 30
 
 
+class NotDownloaded(InputError):
+    """A set is missing that `data.download` would fetch."""
+
+
 class _BadDownload(OSError):
     pass
 

@@ -2,18 +2,20 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cached_property
+from itertools import combinations
 from typing import Any
 
 import numpy as np
-from scipy import optimize, stats
+from scipy import special
 
-from orthores.config.identity import OF_THE_DATA, Settings, diff
-from orthores.reports.likeness import PER_BYTE, TOKENIZER, VALIDATION, may_pair, unlike
+from orthores.config.identity import BATCH_SHARING, LENGTH, OF_THE_DATA, Settings, diff
+from orthores.reports.likeness import PER_BYTE, STEPS, TOKENIZER, may_pair, unlike
 from orthores.reports.stored_run import StoredRun, policy_class
 from orthores.scores import Score
 from orthores.storage.source import Source
 
+_DECIDE_THE_STEPS = ("data.batch_size", "data.context", "budget.")
 _POWER = 0.8
 _ROUNDING = 2e-7  # of a score in float32, relative to its size
 
@@ -45,12 +47,43 @@ class Arm:
 
     @property
     def is_extrapolated(self) -> bool:
-        """Whether its tuned values come from a ladder's lower rungs."""
+        """Whether its tuned values were never tried, as on the top of a ladder of format 1."""
         return bool(self.tuned and not self.trials)
 
     @property
     def done(self) -> list[StoredRun]:
         return [run for run in self.runs if run.done]
+
+    @property
+    def diverged(self) -> set[int | None]:
+        return {run.seed for run in self.runs if run.status == "diverged"}
+
+    @property
+    def at_edge(self) -> list[str]:
+        """The tuned options whose best number is the smallest or the largest that was tried."""
+        edges = []
+        for key, best in self.tuned.items():
+            tried: list[Any] = [trial.values.get(key) for trial in self.trials]
+            are_numbers = tried and all(type(value) in (int, float) for value in tried)
+            if are_numbers and best in (min(tried), max(tried)):
+                edges.append(key)
+        return edges
+
+    @cached_property
+    def mixture(self) -> str:
+        """Why its runs have no mean, or nothing if they are seeds of one thing."""
+        runs = self.done or self.started
+        names = [
+            key for key in differing_keys(r.settings for r in runs) if key not in BATCH_SHARING
+        ]
+        # One run of each kind stands for the rest.
+        kinds = {
+            repr([r.code, r.basis, r.changes, r.result.get("accepted_sources")]): r for r in runs
+        }
+        names += _unlike([*combinations(kinds.values(), 2), *((runs[0], run) for run in runs)])
+        if len({run.scores[:1] for run in runs}) > 1:
+            names.append("deciding score")
+        return f"its seeds differ in {_and(names)}" if names else ""
 
     @property
     def started(self) -> list[StoredRun]:
@@ -81,6 +114,8 @@ class Arm:
     @property
     def drawn(self) -> list[StoredRun]:
         """The runs behind the curves. A short or diverged run would bend a mean of whole ones."""
+        if self.mixture:
+            return []
         begun = [run for run in self.started if run.result.get("steps")]
         return self.done or [run for run in begun if run.status != "diverged"] or begun
 
@@ -96,8 +131,8 @@ class Arm:
         return "diverged" if self.drawn[0].status == "diverged" else "unfinished"
 
     def values(self, key: str) -> dict[int | None, float]:
-        """An entry of result.json by seed, of finished runs."""
-        values = {run.seed: run.result.get(key) for run in self.done}
+        """An entry of result.json by seed, of finished runs that may be averaged."""
+        values = {run.seed: run.result.get(key) for run in self.done if not self.mixture}
         return {seed: value for seed, value in values.items() if value is not None}
 
 
@@ -108,6 +143,7 @@ class Group:
     baseline: Arm | None
     varies: list[str]  # the settings in which the arms are meant to differ
     rung: str = ""  # the end of its name, in a ladder
+    scored_on: str = "Validation"
 
     @property
     def comparisons(self) -> int:
@@ -176,12 +212,10 @@ def confounds(group: Group) -> list[str]:
     """Warnings for runs that differ in more than the comparison varies."""
     warnings = []
     for arm in group.arms:
-        if keys := differing_keys(run.settings for run in arm.started):
+        if arm.mixture:
+            warnings.append(f"{group.label(arm)} has no mean, since {arm.mixture}.")
+        elif keys := differing_keys(run.settings for run in arm.started):
             warnings.append(f"The seeds of {group.label(arm)} differ in {', '.join(keys)}.")
-        if len({run.scores[:1] for run in arm.started}) > 1:
-            warnings.append(f"The seeds of {group.label(arm)} are judged by different scores.")
-        if names := _unlike((arm.started[0], run) for run in arm.started):
-            warnings.append(f"The seeds of {group.label(arm)} differ in their {_and(names)}.")
     own = {key for arm in group.arms for key in arm.tunes_alone}
     tried = {
         frozenset(repr(pair) for t in arm.trials for pair in t.values.items() if pair[0] not in own)
@@ -190,31 +224,51 @@ def confounds(group: Group) -> list[str]:
     if len(tried) > 1:
         where = f" of {group.name}" if group.name else ""
         warnings.append(f"The arms{where} were not tuned over the same values.")
-    expected = list(group.varies)
-    if any(key.startswith(("data.", "trainer.devices")) for key in group.varies):
-        expected += [*OF_THE_DATA, "plan", "trainer.sync_batchnorm"]
     started = [arm for arm in group.arms if arm.started]
     reference = group.baseline if group.baseline in started else next(iter(started), None)
-    for arm in started:
+    for arm in (arm for arm in started if arm is not reference):
         assert reference is not None
-        ours, theirs = arm.settings, reference.settings
-        if keys := [key for key in differing_keys([ours, theirs]) if not is_under(key, expected)]:
-            details = "; ".join(
-                f"{key} is {shown(arm.settings, key, keys)}, "
-                f"not {shown(reference.settings, key, keys)}"
-                for key in keys
-            )
+        if differences := _unplanned(group, arm, reference, with_sharing=True):
             warnings.append(
-                f"{group.label(arm)} differs from {reference.name} in more than the study "
-                f"varies: {details}."
-            )
-        pairs = [(a, b) for a in arm.started for b in reference.started if a.seed == b.seed]
-        if arm is not reference and (names := _unlike(pairs or [(arm.example, reference.example)])):
-            warnings.append(
-                f"{group.label(arm)} differs from {reference.name} in its {_and(names)}"
-                f"{_consequence(names, arm)}."
+                f"{group.label(arm)} differs from {reference.name} in more than the study varies: "
+                f"{'; '.join(differences)}."
             )
     return warnings
+
+
+def _unplanned(group: Group, arm: Arm, other: Arm, *, with_sharing: bool = False) -> list[str]:
+    """The differences that the comparison does not ask for.
+
+    Another share of the batch gives the same run, unless BatchNorm then sees other examples.
+    """
+    expected = [*group.varies, *(() if with_sharing else BATCH_SHARING)]
+    if any(key.startswith(("data.", "trainer.devices")) for key in group.varies):
+        expected += [*OF_THE_DATA, "plan", "trainer.sync_batchnorm"]
+    if is_under("model.arch", group.varies):  # another network has other options and defaults
+        expected += [
+            key for key in arm.settings.keys() | other.settings if _is_default(key, arm, other)
+        ]
+    if any(key in group.varies for key in LENGTH):
+        expected += LENGTH
+    keys = [k for k in differing_keys([arm.settings, other.settings]) if not is_under(k, expected)]
+    found = [
+        f"{key} is {shown(arm.settings, key, keys)}, not {shown(other.settings, key, keys)}"
+        for key in keys
+    ]
+    theirs = {run.seed: run for run in other.done or other.started}
+    pairs = [(run, theirs[run.seed]) for run in arm.done or arm.started if run.seed in theirs]
+    names = [n for n in _unlike(pairs or [(arm.example, other.example)]) if n not in group.varies]
+    if arm.score and arm.score.name == PER_BYTE:
+        names = [name for name in names if name != TOKENIZER]
+    if any(key.startswith(_DECIDE_THE_STEPS) for key in group.varies):
+        names = [name for name in names if name != STEPS]
+    return [*found, f"the {_and(names)} differ{'s' * (len(names) == 1)}"] if names else found
+
+
+def _is_default(key: str, *arms: Arm) -> bool:
+    return key.startswith("model.") and all(
+        key in arm.settings.defaults or key not in arm.settings for arm in arms
+    )
 
 
 def _unlike(pairs: Iterable[tuple[StoredRun, StoredRun]]) -> list[str]:
@@ -223,14 +277,6 @@ def _unlike(pairs: Iterable[tuple[StoredRun, StoredRun]]) -> list[str]:
 
 def _and(names: list[str]) -> str:
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
-
-
-def _consequence(names: list[str], arm: Arm) -> str:
-    if VALIDATION not in names and TOKENIZER not in names:
-        return ""
-    if VALIDATION not in names and arm.score and arm.score.name == PER_BYTE:
-        return ", so they are compared in bits per byte"
-    return ", so there is no paired difference"
 
 
 def unequal_histories(group: Group) -> list[str]:
@@ -273,26 +319,33 @@ def paired_difference(
     if np.ptp(gaps) <= _ROUNDING * max(map(abs, scores.values())):
         return Difference(mean, None, tuple(gaps.tolist()))
     freedom, error = len(gaps) - 1, float(gaps.std(ddof=1) / np.sqrt(len(gaps)))
-    quantile = float(stats.t.isf(0.025 / comparisons, freedom))
+    quantile = -float(special.stdtrit(freedom, 0.025 / comparisons))
     interval = mean - quantile * error, mean + quantile * error
-    return Difference(mean, interval, tuple(gaps.tolist()), _shift(quantile, freedom) * error)
+    # The true mean, in standard errors, at which t passes the quantile with the wanted power.
+    shift = float(special.nctdtrinc(freedom, 1 - _POWER, quantile))
+    return Difference(mean, interval, tuple(gaps.tolist()), shift * error)
 
 
-@cache
-def _shift(quantile: float, freedom: int) -> float:
-    """The true mean, in standard errors, at which t passes `quantile` with the wanted power."""
-    return optimize.brentq(lambda at: stats.nct.sf(quantile, freedom, at) - _POWER, 0, 2 * quantile)
-
-
-def difference_from_baseline(group: Group, arm: Arm, score: Score) -> Difference | None:
-    if group.baseline is None or arm is group.baseline:
-        return None
-    for one in arm, group.baseline:  # another task's score of the same name may be another quantity
+def compare(group: Group, arm: Arm, score: Score | None) -> Difference | str:
+    """The arm's difference from the baseline, or the reason why it has none."""
+    baseline = group.baseline
+    if baseline is None or arm is baseline:
+        return "there is no other baseline"
+    for one in arm, baseline:
+        if one.diverged and not one.done:
+            return f"{one.name} diverged in {len(one.diverged)} of {len(one.runs)} seeds"
+        if not one.done or score is None:
+            return f"no run of {one.name} has finished"
+        if one.mixture:
+            return one.mixture.replace("its seeds", f"the seeds of {one.name}")
+        # Another task's score of the same name may be another quantity.
         if score not in (replace(own, summary=score.summary) for own in one.scores):
-            return None
-    key, partners = score.summary_key, {run.seed: run for run in group.baseline.done}
-    alike = {
-        r.seed for r in arm.done if r.seed in partners and may_pair(r, partners[r.seed], score)
-    }
-    values = {seed: value for seed, value in arm.values(key).items() if seed in alike}
-    return paired_difference(values, group.baseline.values(key), group.comparisons)
+            return f"{one.name} has no {score.label}"
+    assert score is not None
+    if differences := _unplanned(group, arm, baseline):
+        return f"beyond what is varied, {'; '.join(differences)}"
+    if not may_pair(arm.example, baseline.example, score):
+        return f"its {score.label} is of other examples or tokens"
+    key = score.summary_key
+    found = paired_difference(arm.values(key), baseline.values(key), group.comparisons)
+    return found or "no seed has finished under both"

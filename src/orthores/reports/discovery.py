@@ -3,8 +3,9 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from orthores.config.identity import (
     BATCH_SHARING,
@@ -26,8 +27,10 @@ from orthores.reports.comparison import (
     shown,
     unequal_histories,
 )
-from orthores.reports.likeness import code_warnings, judge_alike, number_versions
+from orthores.reports.likeness import CODE, code_warnings, judge_alike, number_versions
 from orthores.reports.stored_run import StoredRun, read_run
+from orthores.reports.timing import drop_shared_times
+from orthores.scores import Summary
 from orthores.storage.run_folder import search
 from orthores.storage.sweep_file import listed_runs, read_sweep
 from orthores.storage.versions import first_version
@@ -35,23 +38,29 @@ from orthores.storage.versions import first_version
 _DERIVED = ("plan", *DATA_CONTENT, "trainer.sync_batchnorm")
 
 
-def read_comparison(root: Path) -> Comparison:
-    under = search(root)
-    sweeps, found = under.sweeps, Comparison(root.resolve().name, [], under.warnings)
+def read_comparison(root: Path, *more: Path, summary: Summary | None = None) -> Comparison:
+    """`summary` takes the place of the one that the study or the task has."""
+    if summary not in (None, *get_args(Summary)):
+        raise InputError(f"summary must be one of {', '.join(get_args(Summary))}, not {summary}")
+    searched = [search(place) for place in (root, *more)]
+    found = Comparison(root.resolve().name, [], [w for one in searched for w in one.warnings])
+    sweeps = list(dict.fromkeys(sweep for one in searched for sweep in one.sweeps))
     for sweep in sweeps:
-        _add_sweep(found, sweep, "" if sweep == root else sweep.relative_to(root).as_posix())
+        prefix = sweep if more else sweep.relative_to(root)
+        _add_sweep(found, sweep, "" if prefix == Path() else prefix.as_posix(), summary)
     listed = {run.folder for _, arm in found.arms() for run in arm.all_runs}
     loose, versioned = [], {first_version(folder) for folder in listed if folder}
-    for folder in sorted(set(under.runs) - listed):
+    for folder in sorted({run for one in searched for run in one.runs} - listed):
         if first_version(folder) in versioned:
             continue  # another version of the code made it, and the sweep has moved on
         if any(folder.is_relative_to(sweep) for sweep in sweeps):
             found.warnings.append(f"{folder} is not part of the study as it stands; left out.")
         else:
-            loose.append(read_run(folder))
+            loose.append(read_run(folder, summary=summary))
     every = [*(run for _, arm in found.arms() for run in arm.all_runs), *loose]
     started = [run for run in every if "settings" in run.result]
     found.versions = number_versions(started)
+    drop_shared_times(started)
     _add_loose_runs(found, loose)
     if not found.groups:
         cause = found.warnings[0] if found.warnings else "no result.json or sweep.json under it"
@@ -64,12 +73,13 @@ def read_comparison(root: Path) -> Comparison:
     return found
 
 
-def _add_sweep(found: Comparison, sweep: Path, prefix: str) -> None:
+def _add_sweep(found: Comparison, sweep: Path, prefix: str, summary: Summary | None) -> None:
     content = read_sweep(sweep)
+    listed_run = partial(_listed_run, sweep, summary=summary or content["summary"])
     groups: dict[str, dict[str, Arm]] = defaultdict(dict)
     for entry in content["runs"]:
         arm = groups[entry["group"]].setdefault(entry["arm"], Arm(entry["arm"], []))
-        arm.runs.append(_listed_run(sweep, entry))
+        arm.runs.append(listed_run(entry))
         arm.tuned = entry.get("tuned") or arm.tuned
         flags = shlex.join(entry["overrides"])
         if flags and flags not in found.overrides:
@@ -78,7 +88,7 @@ def _add_sweep(found: Comparison, sweep: Path, prefix: str) -> None:
         arm = groups[tuning["group"]][tuning["arm"]]
         arm.tunes_alone = tuning.get("own", [])
         arm.trials = [
-            Trial(entry["tuned"], _listed_run(sweep, entry), entry["tuned"] == tuning["best"])
+            Trial(entry["tuned"], listed_run(entry), entry["tuned"] == tuning["best"])
             for entry in tuning["runs"]
         ]
         found.warnings += tuning["warnings"]
@@ -105,9 +115,9 @@ def _unequal_overrides(entries: list[dict[str, Any]]) -> list[str]:
     return [f"Not all runs had the same overrides: --{', --'.join(keys)}."] if keys else []
 
 
-def _listed_run(sweep: Path, entry: dict[str, Any]) -> StoredRun:
+def _listed_run(sweep: Path, entry: dict[str, Any], summary: Summary | None) -> StoredRun:
     planned = Settings.stored_in(entry)
-    run = read_run(sweep / entry["folder"], seed=entry["seed"], planned=planned)
+    run = read_run(sweep / entry["folder"], seed=entry["seed"], planned=planned, summary=summary)
     unknown = {*OF_THE_DATA, *OF_THE_DEVICES, "data.root"} - planned.keys()  # as on a login node
     keys = diff(run.settings, planned, {"seed_everything", *unknown}) if planned else []
     if keys and set(keys) <= set(BATCH_SHARING) and run.seed == entry["seed"]:
@@ -211,6 +221,8 @@ def _loose_groups(
             )
         return groups
     arms = {}
+    if _has_versions(members[order[0]]):
+        varies = [*varies, CODE, "starting weights", "input files"]
     for arm in order:
         versions = {f"{arm}, {code}": runs for code, runs in _by_code(members[arm]).items()}
         arms |= versions if _has_versions(members[arm]) else {arm: members[arm]}

@@ -1,6 +1,7 @@
 """Runs as DataFrames."""
 
 from collections.abc import Callable
+from dataclasses import asdict, fields
 from functools import cached_property
 from pathlib import Path
 from warnings import warn
@@ -11,6 +12,7 @@ from orthores.reports.comparison import Comparison
 from orthores.reports.discovery import read_comparison
 from orthores.reports.stored_run import StoredRun
 from orthores.reports.transitions import site_transitions
+from orthores.reports.verdict import Verdict, verdicts
 from orthores.scores import scores_of
 from orthores.storage.upgrades import upgraded_result
 
@@ -22,6 +24,7 @@ class Runs:
     """
 
     def __init__(self, comparison: Comparison) -> None:
+        self._comparison = comparison
         self._runs = [
             ({"group": group.name, "arm": arm.name, "seed": run.seed}, run)
             for group, arm in comparison.arms()
@@ -35,10 +38,17 @@ class Runs:
         return pd.DataFrame(
             names
             | {"status": run.status, "folder": run.folder and str(run.folder)}
+            | {"code": run.code_name}
             | {column: run.result.get(column) for column in columns}
             | run.settings
             for names, run in self._runs
         )
+
+    @cached_property
+    def verdicts(self) -> pd.DataFrame:
+        """The rows of verdict.json. This table has no column for the seed."""
+        columns = [part.name for part in fields(Verdict)]
+        return pd.DataFrame(map(asdict, verdicts(self._comparison)), columns=columns)
 
     @cached_property
     def metrics(self) -> pd.DataFrame:

@@ -6,8 +6,14 @@ import numpy as np
 
 from orthores.config.identity import DATA_CONTENT
 from orthores.errors import InputError
-from orthores.reports.comparison import Arm, Comparison, Group
-from orthores.reports.score_tables import difference_cell, difference_note, summary_cell
+from orthores.reports.comparison import Comparison, Group, deciding_scores
+from orthores.reports.score_tables import (
+    difference_cell,
+    difference_note,
+    examples_cell,
+    not_counted,
+    summary_cell,
+)
 from orthores.reports.stored_run import StoredRun
 from orthores.reports.table import Cell, Table, with_arrow
 from orthores.scores import scores_of
@@ -29,6 +35,8 @@ def held_out_runs(run: StoredRun) -> dict[_Set, StoredRun]:
     settings = run.settings.without(_OF_VALIDATION)
     others = {key: value for key, value in run.result.items() if not key.startswith("val_")}
     found = {}
+    # Before format 2, a trial was kept under the name of the whole test.
+    kept = [one for one in kept if "fast_dev_run" not in " ".join(one.get("command", ()))]
     for evaluation in sorted(kept, key=lambda evaluation: evaluation["time"]):
         for finding in evaluation["findings"] if evaluation["run_steps"] == others["steps"] else ():
             if _repeats_a_validation(finding, run):
@@ -49,46 +57,57 @@ def _repeats_a_validation(finding: Finding, run: StoredRun) -> bool:
     return bool(np.isclose(metrics["value"][metrics["tag"] == "val/loss"], loss, rtol=1e-6).any())
 
 
+def scored_groups(comparison: Comparison) -> dict[_Set, list[Group]]:
+    """For each set, the groups with their runs' scores on it in place of validation's."""
+    found = {id(run): held_out_runs(run) for _, arm in comparison.arms() for run in arm.runs}
+
+    def scored(run: StoredRun, key: _Set) -> StoredRun:
+        status = "not scored" if run.done else run.status
+        return found[id(run)].get(key) or StoredRun(run.folder, run.seed, status, run.settings)
+
+    def on_set(group: Group, key: _Set) -> Group:
+        arms = {a.name: replace(a, runs=[scored(run, key) for run in a.runs]) for a in group.arms}
+        baseline = arms[group.baseline.name] if group.baseline else None
+        return replace(group, arms=[*arms.values()], baseline=baseline, scored_on=key[0])
+
+    keys = sorted({key for sets in found.values() for key in sets})
+    return {key: [on_set(group, key) for group in comparison.groups] for key in keys}
+
+
+def on_split(comparison: Comparison, split: str) -> Comparison:
+    """`split` is val, test, or the name of another set in the table of held-out scores."""
+    if split == "val":
+        return comparison
+    sets = scored_groups(comparison)
+    if not (checkpoints := [checkpoint for name, checkpoint in sets if name == split]):
+        known = ", ".join(dict.fromkeys(["val", *(name for name, _ in sets)]))
+        raise InputError(f"no run has been scored on {split!r}; choose from {known}")
+    scores = deciding_scores(arm for _, arm in comparison.arms())
+    own = "last" if all(score.summary == "last" for score in scores) else "best"
+    return replace(comparison, groups=sets[split, own if own in checkpoints else checkpoints[0]])
+
+
 def held_out_table(comparison: Comparison) -> Table:
-    rows: list[dict[str, Cell]] = []
-    for group in comparison.groups:
-        found = {arm.name: [held_out_runs(run) for run in arm.runs] for arm in group.arms}
-        for key in sorted({key for runs in found.values() for sets in runs for key in sets}):
-            arms = {
-                name: Arm(name, [sets[key] for sets in runs if key in sets])
-                for name, runs in found.items()
-            }
-            baseline = arms[group.baseline.name] if group.baseline else None
-            baseline = baseline if baseline and baseline.runs else None
-            rows += _rows(group, replace(group, arms=[*arms.values()], baseline=baseline), key)
+    rows: list[dict[str, Cell]] = [
+        {
+            "Setting": group.name,
+            "Set": name,
+            "Checkpoint": checkpoint,
+            "Measure": with_arrow(score),
+            "Arm": arm.name,
+            "n": len(arm.done),
+            "Examples": examples_cell(arm),
+            "Score": summary_cell(arm, score),
+            "Δ score": difference_cell(group, arm, score),
+            "Not counted": not_counted(arm),
+        }
+        for (name, checkpoint), groups in scored_groups(comparison).items()
+        for group in groups
+        for score in dict.fromkeys(score for arm in group.arms for score in arm.scores)
+        for arm in group.arms
+    ]
     caption = (
         "What test and lm-eval found for the runs' checkpoints. Mean ± standard deviation over "
-        f"the runs that were scored. {difference_note(comparison.groups)} Runs are paired only "
-        "where they were scored on the same examples."
+        f"the runs that were scored. {difference_note(comparison.groups)}"
     )
     return Table("held_out", "Held-out scores", caption, rows)
-
-
-def _rows(trained: Group, scored: Group, key: _Set) -> list[dict[str, Cell]]:
-    runs = [run for arm in scored.arms for run in arm.runs]
-    rows: list[dict[str, Cell]] = []
-    for score in dict.fromkeys(score for run in runs for score in run.scores):
-        for whole, arm in zip(trained.arms, scored.arms, strict=True):
-            values = arm.values(score.summary_key)
-            lacking = [str(run.seed) for run in whole.runs if run.seed not in values]
-            is_mixed = len({run.basis.get("validation") for run in arm.runs}) > 1
-            rows.append(
-                {
-                    "Setting": trained.name,
-                    "Set": key[0],
-                    "Checkpoint": key[1],
-                    "Measure": with_arrow(score),
-                    "Arm": arm.name,
-                    "n": len(values),
-                    "Score": summary_cell(arm, score),
-                    "Δ score": difference_cell(scored, arm, score if arm.runs else None),
-                    "Seeds without a score": ", ".join(lacking),
-                    "Caveat": "its seeds were scored on different examples" if is_mixed else "",
-                }
-            )
-    return rows

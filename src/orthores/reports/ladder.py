@@ -13,16 +13,17 @@ from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from orthores.errors import InputError
 from orthores.reports import style
-from orthores.reports.comparison import Arm, Group, difference_from_baseline
+from orthores.reports.comparison import Arm, Difference, Group, compare
 from orthores.reports.likeness import may_pair
 from orthores.reports.scaling import Advantage, Law, compute_advantage
+from orthores.reports.score_tables import not_counted
 from orthores.reports.stored_run import StoredRun
 from orthores.reports.style import Plot, Sheet
-from orthores.reports.table import Cell, Table, Value, number, number_format
+from orthores.reports.table import Cell, Table, Value, absent, number, number_format
+from orthores.reports.timing import time_obstacle
 from orthores.scores import Score
 
 _SIDE_BY_SIDE_INCHES = 5
-_POOR_FIT = 0.02  # of the loss; the ladder of Attention Residuals' paper is within a fifth of that
 _COMPUTE: dict[str, Callable[[StoredRun], float | None]] = {
     "FLOPs": lambda run: run.result.get("flops"),
     # From the median step, which leaves out starting, compiling and validation.
@@ -59,6 +60,7 @@ class Ladder:
             (compute, loss, run.seed, group.rung)
             for group, arm in self.along(name)
             for run in arm.done
+            if not arm.mixture
             if (compute := _COMPUTE[measure](run)) and (loss := run.result.get(score.summary_key))
         ]
         return pd.DataFrame(rows, columns=["compute", "loss", "seed", "rung"])
@@ -70,7 +72,17 @@ class Ladder:
         runs = [run for n in (baseline.name, name) for _, arm in self.along(n) for run in arm.done]
         if not all(may_pair(runs[0], run, score) for run in runs):
             return "the runs differ in their validation data or tokenizer"
+        if measure == "time" and (reason := time_obstacle(runs)):
+            return f"the runs {reason}"
+        # The seeds that survive on a rung are no fair sample of it.
+        rungs = [
+            rung.rung
+            for rung, arm in self.along(name)
+            if rung.baseline and not (arm.diverged or rung.baseline.diverged)
+            if arm is rung.baseline or isinstance(compare(rung, arm, score), Difference)
+        ]
         tables = [self.points(one, measure, score) for one in (baseline.name, name)]
+        tables = [table[table["rung"].isin(rungs)] for table in tables]
         try:
             return compute_advantage(*tables, confidence=1 - 0.05 / whole.comparisons)
         except InputError as error:
@@ -109,27 +121,31 @@ def ladder_table(name: str, ladder: Ladder, score: Score) -> Table:
                 }
                 text = f"{one.ratio:.2f} [{one.low:.2f}, {one.high:.2f}]"
                 row[f"Advantage in {measure}"], units[one.units] = Value(text, parts), None
+            else:
+                row[f"Advantage in {measure}"] = absent(one)
         if isinstance(first := found["FLOPs"], Advantage):
             row["At score"] = number(first.loss, number_format(score))
             row["Misfit"] = number(first.misfit, number_format(score))
-            if first.misfit > _POOR_FIT * first.loss:
-                row["Caution"] = "the runs do not follow a power law, so the ratio means little"
             row |= {
                 "Law": _law_cell(first.arm_law),
                 "Baseline's law": _law_cell(first.baseline_law),
             }
-        reasons = dict.fromkeys(one for one in found.values() if isinstance(one, str))
-        rows.append(row | {"No ratio, as": "; ".join(reasons)})
+        row["Not counted"] = "; ".join(
+            f"{rung.rung}: {not_counted(one)}"
+            for rung, one in ladder.along(arm.name)
+            if not_counted(one)
+        )
+        rows.append(row)
     caption = (
         f"The baseline needs so many times the arm's compute for the same {score.label}, at the "
         "lowest that both laws reach within their rungs. A law is of the FLOPs, C, and the misfit "
-        "is the most by which one misses a rung's mean. Times compare only between runs that had "
-        "the same hardware and load."
+        "is the most by which one misses a rung's mean. Only the rungs on which both arms have "
+        "finished seeds, and none that diverged, are used."
     ) + extrapolation_note((rung, arm) for rung in ladder.rungs for arm in rung.arms)
     if units:
         caption += (
             " The intervals hold together at 95%, and are the jackknife's over "
-            f"{' or '.join(units)}. They do not cover a law's misfit, or poor tuning."
+            f"{' or '.join(units)}. They do not cover poor tuning."
         )
     return Table(name, style.titled("Compute advantage", whole), caption, rows)
 
@@ -151,8 +167,10 @@ def ladder_figure(name: str, ladder: Ladder, sheet: Sheet, score: Score) -> Plot
     arms = [arm for arm in sheet.chosen(whole.arms) if len(ladder.points(arm.name, "FLOPs", score))]
     if not arms:
         return None
-    looks = style.arm_looks(whole)
+    looks, scored_on = style.arm_looks(whole), ladder.rungs[0].scored_on
     timed = is_wide and any(len(ladder.points(arm.name, "time", score)) for arm in arms)
+    every = [run for arm in arms for _, one in ladder.along(arm.name) for run in one.done]
+    timed = timed and not time_obstacle(every)
     measures = ["FLOPs", "time"] if timed else ["FLOPs"]
     gaps = {arm.name: rows for arm in arms if len(rows := _gaps(ladder, arm.name, score))}
     count = len(measures) + bool(gaps)
@@ -163,10 +181,10 @@ def ladder_figure(name: str, ladder: Ladder, sheet: Sheet, score: Score) -> Plot
     for axes, measure in zip(grid.flat, measures, strict=False):
         for arm in arms:
             _draw_law(axes, ladder, arm.name, measure, score, looks[arm.name])
-        axes.set(xscale="log", xlabel=_AXES[measure], ylabel=style.score_axis(score))
+        axes.set(xscale="log", xlabel=_AXES[measure], ylabel=style.score_axis(score, scored_on))
     caption = (
-        "A mark is a run, and a line the power law that is fitted to an arm's runs, where it has "
-        "three rungs or more."
+        "A mark is a run, and a line the power law that is fitted to an arm's runs, where one "
+        "fits three rungs or more."
     ) + extrapolation_note(place for arm in arms for place in ladder.along(arm.name))
     if gaps and whole.baseline:
         axes = grid.flat[-1]
@@ -220,7 +238,7 @@ def _gaps(ladder: Ladder, name: str, score: Score) -> np.ndarray:
     rows = []
     for rung, arm in ladder.along(name):
         flops = list(arm.values("flops").values())
-        if flops and (gap := difference_from_baseline(rung, arm, score)):
+        if flops and isinstance(gap := compare(rung, arm, score), Difference):
             rows.append([np.mean(flops), gap.mean, *(gap.interval or (gap.mean, gap.mean))])
     return np.array(rows)
 
@@ -251,5 +269,6 @@ def tuned_figure(name: str, ladder: Ladder) -> Plot | None:
             axes.plot(size[was_tuned > 0], value[was_tuned > 0], **filled)
         axes.set(xscale="log", yscale="log", xlabel="Parameters", ylabel=style.option_name(key))
         _log_ticks(axes.xaxis)
-    caption = "A filled mark is the best of the values tried, and an open one is extrapolated."
+    caption = "A filled mark is the best of the values tried."
+    caption += extrapolation_note((rung, arm) for rung in ladder.rungs for arm in rung.arms)
     return Plot(name, style.titled("Tuned values against size", whole), caption, figure)

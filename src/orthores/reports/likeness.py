@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 from orthores.config.identity import LENGTH
 from orthores.errors import InputError
 from orthores.reports.stored_run import StoredRun
 from orthores.scores import Score
 from orthores.storage.run_folder import RunFolder
-from orthores.storage.source import Origin, Source, listed
+from orthores.storage.source import Origin, Source, listed, read_source
 
 PER_BYTE = "bits_per_byte"  # the one score that means the same under every tokenizer
-TOKENIZER, VALIDATION = "tokenizer", "validation data"
+TOKENIZER, VALIDATION, CODE, STEPS = "tokenizer", "validation data", "code", "number of steps"
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,24 @@ def _steps(run: StoredRun) -> int | None:
     return run.result["steps"] if run.done and not run.settings.get("budget.flops") else None
 
 
+def _other_code(a: StoredRun, b: StoredRun) -> bool:
+    pairs = [(ours, theirs) for ours in a.sources for theirs in b.sources]
+    return bool(pairs) and all(one is not other and one.edits_since(other) for one, other in pairs)
+
+
+def _departures(run: StoredRun) -> list[str]:
+    """The changes after which it is not the run that its settings describe."""
+    return [change for change in run.changes if "the run differs" in change]
+
+
 _TRAITS = {
+    CODE: _Trait(_other_code),
+    "history": _Trait(_recorded(_departures)),
     VALIDATION: _Trait(_other_validation),
     TOKENIZER: _Trait(_recorded(_tokenizer)),
     "starting weights": _Trait(_recorded(_weights), ("init_from", "model.arch")),
     "input files": _Trait(_other_inputs),
-    "number of steps": _Trait(_recorded(_steps), (*LENGTH, "trainer.limit_train_batches")),
+    STEPS: _Trait(_recorded(_steps), (*LENGTH, "trainer.limit_train_batches")),
 }
 
 
@@ -98,20 +111,26 @@ def judge_alike(runs: Sequence[StoredRun]) -> None:
 def number_versions(runs: Sequence[StoredRun]) -> list[Source]:
     """The versions of the code in order of first use. Gives each run its numbers, from 1."""
     versions: list[Source] = []
-    numbers: dict[str, tuple[int, ...]] = {}  # most runs share their source, which is read once
+    read: dict[str, Any] = {}  # most runs share their source, which is read once
     for run in sorted(runs, key=_first_launch):
         if run.folder is None or not (run.result["own_code"] or any(run.result["sources"])):
             continue
         origin = Origin.stored_in(run.result)
-        key = json.dumps([origin.sources, origin.own_code, origin.input_files])
-        if key not in numbers:
-            sources, problems = origin.read_sources(RunFolder(run.folder).source)
-            # A run that was repeated after its teacher or its start had changed is a version too.
-            sources = [replace(one, inputs=origin.input_files) for one in sources]
+        key = json.dumps(
+            [origin.sources, origin.accepted_sources, origin.own_code, origin.input_files]
+        )
+        if key not in read:
+            place = RunFolder(run.folder).source
+            sources, problems = origin.read_sources(place)
+            sources = [source for source in sources if source.digests]
             run.problems |= {*problems}
-            found = [_place_among(versions, source) for source in sources if source.digests]
-            numbers[key] = tuple(dict.fromkeys(found))
-        run.code = numbers[key]
+            # A run that was repeated after its teacher or its start had changed is a version too.
+            found = [_place_among(versions, replace(s, inputs=origin.input_files)) for s in sources]
+            for id in origin.accepted_sources:
+                with suppress(InputError):
+                    sources.append(read_source(place, id))
+            read[key] = tuple(dict.fromkeys(found)), tuple(sources)
+        run.code, run.sources = read[key]
     return versions
 
 
@@ -129,9 +148,7 @@ def _place_among(versions: list[Source], source: Source) -> int:
 
 
 def _first_launch(run: StoredRun) -> str:
-    with suppress(InputError, LookupError):
-        return str(RunFolder(run.folder).read_launches()[0]["time"]) if run.folder else ""
-    return ""
+    return str(run.launches[0].get("time", "")) if run.launches else ""
 
 
 def code_warnings(versions: Sequence[Source], runs: Sequence[StoredRun]) -> Iterator[str]:
@@ -141,9 +158,8 @@ def code_warnings(versions: Sequence[Source], runs: Sequence[StoredRun]) -> Iter
             for number, (old, new) in enumerate(pairwise(versions), 2)
         ]
         yield (
-            f"The runs had {len(versions)} versions of the code, so a difference between them may "
-            f"come from an edit: {'; '.join(steps)}. The column Code says which ran which, and "
-            "code.diff has the lines where they were stored."
+            f"The runs had {len(versions)} versions of the code: {'; '.join(steps)}. The column "
+            "Code says which ran which, and code.diff has the lines where they were stored."
         )
     if versions and (unknown := sum(not run.code for run in runs)):
         yield f"{unknown} of the runs recorded no code, so they may have had another version."

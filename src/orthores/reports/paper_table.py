@@ -7,11 +7,18 @@ from pathlib import Path
 from orthores.errors import InputError
 from orthores.reports.comparison import Arm, Group, deciding_scores
 from orthores.reports.discovery import read_comparison
+from orthores.reports.held_out import on_split
 from orthores.reports.ladder import extrapolation_note
-from orthores.reports.score_tables import cost_cells, difference_cell, summary_cell
+from orthores.reports.score_tables import (
+    EDGE_NOTE,
+    cost_cells,
+    difference_cell,
+    examples_cell,
+    summary_cell,
+)
 from orthores.reports.single_figure import chosen_labels, chosen_score, require_known
-from orthores.reports.table import BETTER, BLANK, FORMATS, Cell, Table
-from orthores.scores import Score
+from orthores.reports.table import BETTER, BLANK, FORMATS, SUMMARIES, Cell, Table, Value, noted
+from orthores.scores import Score, Summary
 from orthores.storage.files import write_text
 
 
@@ -19,9 +26,14 @@ def _cost(heading: str) -> tuple[str, Callable[[Group, Arm, Score], Cell]]:
     return heading, lambda group, arm, score: cost_cells(arm)[heading]
 
 
+def _score_cell(group: Group, arm: Arm, score: Score) -> Cell:
+    cell = summary_cell(arm, score)
+    return noted(cell, "edge", edge=", ".join(arm.at_edge)) if arm.at_edge else cell
+
+
 # By name: a heading, which for the score is its own label, and the cell.
 _COLUMNS: dict[str, tuple[str, Callable[[Group, Arm, Score], Cell]]] = {
-    "score": ("", lambda group, arm, score: summary_cell(arm, score)),
+    "score": ("", _score_cell),
     "difference": ("Δ", difference_cell),
     "parameters": _cost("Parameters"),
     "flops": _cost("FLOPs"),
@@ -39,6 +51,8 @@ def write_table(
     arms: Sequence[str] = (),
     labels: Sequence[str] = (),
     score: str | None = None,
+    split: str = "val",
+    summary: Summary | None = None,
 ) -> str:
     """Write one table with a short caption, and return it as Markdown.
 
@@ -50,11 +64,13 @@ def write_table(
         arms: The rows, in this order. The default is all.
         labels: A name to print for each of `arms`.
         score: A score other than the deciding one.
+        split: `val`, `test`, or the name of another set that the runs were scored on.
+        summary: Which validations stand for a run, in place of the study's or the task's choice.
     """
     require_known("column", columns, _COLUMNS)
     if not (convert := FORMATS.get((path := Path(out).expanduser()).suffix.lower()[1:])):
         raise InputError(f"{path}: a table's file ends in .{', .'.join(FORMATS)}")
-    comparison = read_comparison(Path(folder).expanduser())
+    comparison = on_split(read_comparison(Path(folder).expanduser(), summary=summary), split)
     by_name = {group.name: group for group in comparison.groups}
     require_known("setting", settings, by_name)
     groups = [by_name[name] for name in settings or by_name]
@@ -87,7 +103,14 @@ def write_table(
 
 def _caption(shown: list[tuple[Group, Arm]], score: Score, columns: Sequence[str]) -> str:
     counts = " or ".join(map(str, sorted({len(arm.done) for _, arm in shown})))
-    caption = f"Validation {score.label} ({BETTER[score.mode]} is better), "
+    scored_on, cells = shown[0][0].scored_on, [examples_cell(arm) for _, arm in shown]
+    sizes = " or ".join(dict.fromkeys(cell.text for cell in cells if isinstance(cell, Value)))
+    caption = (
+        f"{scored_on[0].upper()}{scored_on[1:]} {score.label} ({BETTER[score.mode]} is better)"
+    )
+    caption += f" on {sizes} examples, " if sizes else ", "
+    if score.summary != "last":
+        caption += f"from each run's {SUMMARIES[score.summary]}, "
     if not {"score", "difference"} & {*columns}:
         caption = "The cost of each arm."
     elif counts == "1":
@@ -104,4 +127,6 @@ def _caption(shown: list[tuple[Group, Arm]], score: Score, columns: Sequence[str
         caption += "."
     if partial := [group.label(arm) for group, arm in shown if len(arm.done) < len(arm.runs)]:
         caption += f" Some seeds of {', '.join(partial)} did not finish."
+    if "score" in columns and any(arm.at_edge for _, arm in shown):
+        caption += f" {EDGE_NOTE}"
     return caption + extrapolation_note(shown)

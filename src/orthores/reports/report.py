@@ -1,10 +1,10 @@
 """The report: which figures and tables a folder of runs gets, and their files."""
 
-import base64
-import io
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from orthores.errors import InputError
 from orthores.reports import style
 from orthores.reports.comparison import Comparison, Group
 from orthores.reports.discovery import read_comparison
+from orthores.reports.grid_figure import grid_figure, numeric_axes
 from orthores.reports.held_out import held_out_table
 from orthores.reports.ladder import find_ladders, ladder_contents
 from orthores.reports.learned_figure import learned_figure
@@ -22,35 +23,47 @@ from orthores.reports.likeness import code_difference
 from orthores.reports.paper.option_figures import option_plots
 from orthores.reports.paper.study_tables import study_tables
 from orthores.reports.representation import representation_table
+from orthores.reports.saving import save_all
 from orthores.reports.score_figures import curve_figure, differences
-from orthores.reports.score_tables import arm_table, other_scores_table, run_table, score_table
+from orthores.reports.score_tables import (
+    arm_table,
+    cost_table,
+    other_scores_table,
+    run_table,
+    score_table,
+)
 from orthores.reports.stability import gradient_figure, sensitivity_contents, stability_table
 from orthores.reports.statistic_figures import statistic_figures
 from orthores.reports.stream_figures import against_depth, branch_figure, figure3, heat_map
-from orthores.reports.streams import Sites, read_streams, site_names
+from orthores.reports.streams import ArmStream, Sites, read_streams, site_names
 from orthores.reports.style import WIDTHS, Plot, Sheet
-from orthores.reports.table import FORMATS, Table
+from orthores.reports.table import Table
 from orthores.reports.transitions import transition_table
 from orthores.reports.tuning import tuning_contents
+from orthores.reports.verdict import Verdict, verdicts
 from orthores.reports.weight_figure import weight_figures
-from orthores.storage.files import atomic_file, write_text
+from orthores.scores import Summary
+from orthores.storage.files import write_json, write_text
 
-_DPI = 160
 _MAX_ARMS_IN_A_PLOT = 200
 _MAX_CODE_CHARACTERS = 50_000
 _HEAT_MAP_FROM_BLOCKS = 7  # where Figure 3 no longer fits one row
 _GENERATOR = '<meta name="generator" content="orthores">'
 
 
-def write_report(folder: str | Path, *, out: str | Path | None = None) -> Path:
+def write_report(
+    folder: str | Path, *, out: str | Path | None = None, summary: Summary | None = None
+) -> Path:
     """Write the page, figures and tables for the runs under `folder`. Returns the page's path.
 
     Args:
         folder: A sweep, a folder of runs or one run, finished or not.
         out: Where to write. The default is `report` inside `folder`.
+        summary: Which validations stand for a run, in place of the study's or the task's choice.
     """
     root = Path(folder).expanduser()
-    return write_comparison(read_comparison(root), Path(out or root / "report").expanduser())
+    comparison = read_comparison(root, summary=summary)
+    return write_comparison(comparison, Path(out or root / "report").expanduser())
 
 
 def write_comparison(comparison: Comparison, out: Path) -> Path:
@@ -61,10 +74,12 @@ def write_comparison(comparison: Comparison, out: Path) -> Path:
         with style.drawing(), warnings.catch_warnings():
             # A name in a script that the font lacks is still right on the page and in the tables.
             warnings.filterwarnings("ignore", "Glyph .* missing from")
-            items = [save_item(item, out) for item in contents(comparison)]
+            items = save_all(contents(comparison), out)
         if lines := code_difference(comparison.versions):
-            items.insert(1, _save_code(lines, out))
-        write_text(page, _render(comparison, items))
+            items.append(_save_code(lines, out))
+        found = verdicts(comparison)
+        write_json(out / "verdict.json", [asdict(verdict) for verdict in found])
+        write_text(page, _render(comparison, found, items))
         for stale in earlier - {name for item in items for name in item["files"]}:
             (out / stale).unlink(missing_ok=True)
     except OSError as error:
@@ -73,25 +88,45 @@ def write_comparison(comparison: Comparison, out: Path) -> Path:
 
 
 def contents(comparison: Comparison) -> Iterator[Plot | Table]:
-    """One at a time, so that only one group's curves are ever in memory."""
-    yield score_table(comparison)
-    is_short = sum(len(group.arms) for group in comparison.groups) <= _MAX_ARMS_IN_A_PLOT
-    if is_short and (gaps := differences("differences", comparison.groups, Sheet())):
+    """In their order of use, and one at a time, so that few groups' curves are ever in memory."""
+    groups, suffixes = comparison.groups, file_suffixes(comparison.groups)
+    is_short = sum(len(group.arms) for group in groups) <= _MAX_ARMS_IN_A_PLOT
+    if is_short and (gaps := differences("differences", groups, Sheet())):
         yield gaps
-    ladders = find_ladders(comparison.groups)
+    first_streams = read_streams(groups[0])
+    yield from _figure3(groups[0], "", first_streams)
+    yield score_table(comparison)
+    if (held_out := held_out_table(comparison)).rows:
+        yield held_out
+    yield from _grid_figures(groups)
+    ladders = find_ladders(groups)
     for ladder, suffix in zip(ladders, file_suffixes([one.whole for one in ladders]), strict=True):
         yield from ladder_contents(suffix, ladder)
-    for make in held_out_table, other_scores_table, stability_table:
+    yield from study_tables(comparison)
+    for make in cost_table, other_scores_table, stability_table:
         if (table := make(comparison)).rows:
             yield table
+    for group, suffix in zip(groups, suffixes, strict=True):
+        streams = read_streams(group) if suffix else first_streams
+        yield from _figure3(group, suffix, streams) if suffix else ()
+        yield from _group_contents(group, suffix, streams)
     yield from sensitivity_contents(comparison)
-    yield from study_tables(comparison)
-    for group, suffix in zip(comparison.groups, file_suffixes(comparison.groups), strict=True):
-        yield from _group_contents(group, suffix)
     if (features := representation_table(comparison)).rows:
         yield features
     yield arm_table(comparison)
     yield run_table(comparison)
+
+
+def _figure3(group: Group, suffix: str, streams: list[ArmStream]) -> Iterator[Plot]:
+    if streams:
+        yield figure3(f"figure3{suffix}", Sites(group, streams, site_names(streams)))
+
+
+def _grid_figures(groups: list[Group]) -> Iterator[Plot]:
+    for key in numeric_axes(groups) if len(groups) > 1 else ():
+        with suppress(InputError):  # its points form no lines
+            if plot := grid_figure(f"grid_{key.replace('.', '_')}", groups, Sheet(8), key):
+                yield plot
 
 
 def file_suffixes(groups: list[Group]) -> list[str]:
@@ -105,12 +140,13 @@ def file_suffixes(groups: list[Group]) -> list[str]:
     return suffixes
 
 
-def _group_contents(group: Group, suffix: str) -> Iterator[Plot | Table]:
+def _group_contents(group: Group, suffix: str, streams: list[ArmStream]) -> Iterator[Plot | Table]:
     yield from tuning_contents(suffix, group)
     yield from option_plots(suffix, group)
-    if streams := read_streams(group):
+    if curves := curve_figure(f"curves{suffix}", group):
+        yield curves
+    if streams:
         sites = Sites(group, streams, site_names(streams))
-        yield figure3(f"figure3{suffix}", sites)
         found = [(stream.arm, stream.transitions) for stream in streams]
         yield transition_table(f"transitions{suffix}", group, found)
         if len(sites.blocks) > 1:
@@ -123,33 +159,8 @@ def _group_contents(group: Group, suffix: str) -> Iterator[Plot | Table]:
         yield from weight_figures(suffix, group, streams)
         if learned := learned_figure(f"learned{suffix}", group, streams):
             yield learned
-    if curves := curve_figure(f"curves{suffix}", group):
-        yield curves
     if gradients := gradient_figure(f"gradients{suffix}", group):
         yield gradients
-
-
-def save_item(item: Plot | Table, out: Path) -> dict[str, Any]:
-    """Write an item's files, and return what the page needs of it."""
-    entry: dict[str, Any] = {"title": item.title, "caption": item.caption}
-    if isinstance(item, Table):
-        for extension, convert in FORMATS.items():
-            write_text(out / f"{item.name}.{extension}", convert(item))
-        return entry | {"table": item, "files": [f"{item.name}.{e}" for e in FORMATS]}
-    if layout := item.figure.get_layout_engine():  # solved once for both files, as it is slow
-        layout.execute(item.figure)
-        item.figure.set_layout_engine(None)
-    image = io.BytesIO()
-    item.figure.savefig(image, format="png", dpi=_DPI)
-    with atomic_file(out / f"{item.name}.png") as file:
-        file.write(image.getvalue())
-    with atomic_file(out / f"{item.name}.pdf") as file:
-        item.figure.savefig(file, format="pdf", metadata={"CreationDate": None})
-    return entry | {
-        "image": base64.b64encode(image.getvalue()).decode(),
-        "width": round(100 * item.figure.get_figwidth()),
-        "files": [f"{item.name}.png", f"{item.name}.pdf"],
-    }
 
 
 def _save_code(lines: str, out: Path) -> dict[str, Any]:
@@ -166,7 +177,7 @@ def _save_code(lines: str, out: Path) -> dict[str, Any]:
     }
 
 
-def _render(comparison: Comparison, items: list[dict[str, Any]]) -> str:
+def _render(comparison: Comparison, found: list[Verdict], items: list[dict[str, Any]]) -> str:
     source = files("orthores.reports").joinpath("page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     statuses = [run.status for _, arm in comparison.arms() for run in arm.runs]
@@ -176,6 +187,7 @@ def _render(comparison: Comparison, items: list[dict[str, Any]]) -> str:
         statuses={status: statuses.count(status) for status in sorted(set(statuses))},
         overrides=comparison.overrides,
         warnings=comparison.all_warnings(),
+        verdicts=found,
         items=items,
     )
 

@@ -4,14 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import scipy
 from numpy.typing import ArrayLike
-from scipy import optimize, stats
 
 from orthores.errors import InputError
 
 _FEWEST_RUNGS = 3
 _RUNGS_FOR_A_FLOOR = 4  # three points would fit any floor
 _NARROWEST_SPAN = 2  # of compute, from the first rung to the last
+_POOR_FIT = 0.02  # of the loss; the ladder of Attention Residuals' paper is within a fifth of that
 _HIGHEST_FLOOR = 0.99  # of the lowest loss
 
 
@@ -42,7 +43,7 @@ class Advantage:
     high: float
     compute: float
     loss: float
-    units: str  # seeds, or rungs if one of them has a single seed
+    units: str  # seeds or rungs, whichever gives the wider interval
     misfit: float  # the most by which a law misses the mean loss of a rung
     baseline_law: Law
     arm_law: Law
@@ -58,8 +59,9 @@ def compute_advantage(
     """How many times more compute the baseline needs for the arm's loss, with an interval.
 
     Each gets a power law of its own. From four rungs on, they share a fitted floor, since the
-    loss that no model removes belongs to the data. The interval is the jackknife's over seeds, so
-    it covers their noise and keeps them paired. It does not cover a law's misfit or poor tuning.
+    loss that no model removes belongs to the data. Only the runs that both have count, paired by
+    rung and seed. The interval is the wider of two jackknives: over seeds for their noise, and
+    over rungs for what the laws miss. Laws that miss a rung by over 2% of the loss are refused.
 
     Args:
         baseline: A row for each run, with the columns `compute`, `loss` and `seed`. Runs of equal
@@ -69,7 +71,7 @@ def compute_advantage(
             default it is that of the lowest loss that both laws reach within their rungs.
         confidence: That of the interval.
     """
-    tables = [_checked(table, name) for name, table in (("baseline", baseline), ("arm", arm))]
+    tables = _paired(_checked(baseline, "baseline"), _checked(arm, "arm"), "rung" in arm)
     has_floor = min(map(_rung_count, tables)) >= _RUNGS_FOR_A_FLOOR
     theirs, ours = laws = _fitted(tables, has_floor)
     if min(law.exponent for law in laws) <= 0:
@@ -85,20 +87,28 @@ def compute_advantage(
     def log_ratio(laws: list[Law]) -> float:
         return float(np.log(laws[0].compute(float(laws[1].loss(compute))) / compute))
 
-    fewest_seeds = min(table.groupby("rung")["seed"].nunique().min() for table in tables)
-    unit = "seed" if fewest_seeds > 1 else "rung"
-    without = [
-        log_ratio(_fitted([table[table[unit] != name] for table in tables], has_floor))
-        for name in pd.concat(tables)[unit].unique()
-    ]
-    freedom, middle = len(without) - 1, log_ratio(laws)
-    margin = stats.t.isf((1 - confidence) / 2, freedom) * np.sqrt(freedom * np.var(without))
-    ratio, low, high = np.exp([middle, middle - margin, middle + margin]).tolist()
+    def margin_over(unit: str) -> float:
+        without = [
+            log_ratio(_fitted([table[table[unit] != name] for table in tables], has_floor))
+            for name in tables[0][unit].unique()
+        ]
+        freedom = len(without) - 1
+        return scipy.stats.t.isf((1 - confidence) / 2, freedom) * np.sqrt(freedom * np.var(without))
+
     misses = (
         (table["loss"] - law.loss(table["compute"])).groupby(table["rung"]).mean().abs().max()
         for law, table in zip(laws, tables, strict=True)
     )
     loss, misfit = float(ours.loss(compute)), float(max(misses))
+    if misfit > _POOR_FIT * min(table["loss"].min() for table in tables):
+        raise InputError(f"the runs follow no power law, which misses a rung by {misfit:.2g}")
+    has_seeds = tables[0].groupby("rung")["seed"].nunique().min() > 1
+    with np.errstate(all="ignore"):
+        margins = {unit: margin_over(unit) for unit in ("rung", "seed")[: 1 + has_seeds]}
+        unit, middle = max(margins, key=lambda unit: margins[unit]), log_ratio(laws)
+        ratio, low, high = np.exp([middle, middle - margins[unit], middle + margins[unit]]).tolist()
+    if not np.isfinite([*margins.values(), high]).all():
+        raise InputError("the laws depend so much on single runs that the ratio has no bounds")
     return Advantage(ratio, low, high, compute, loss, f"{unit}s", misfit, theirs, ours)
 
 
@@ -110,12 +120,24 @@ def _checked(table: pd.DataFrame, name: str) -> pd.DataFrame:
     if not (np.isfinite(numbers) & (numbers > 0)).all(axis=None):
         raise InputError(f"the {name} has a compute or a loss that is not a number above 0")
     rungs = table.get("rung", numbers["compute"].rank(method="dense"))
-    runs = numbers.assign(seed=table["seed"].to_numpy(), rung=rungs.to_numpy())
-    if (count := _rung_count(runs)) < _FEWEST_RUNGS:
-        raise InputError(f"{count} rung(s) are too few to tell; a law needs {_FEWEST_RUNGS}")
-    if (span := runs["compute"].max() / runs["compute"].min()) < _NARROWEST_SPAN:
+    return numbers.assign(seed=table["seed"].to_numpy(), rung=rungs.to_numpy())
+
+
+def _paired(baseline: pd.DataFrame, arm: pd.DataFrame, are_named: bool) -> list[pd.DataFrame]:
+    """Unnamed rungs pair in their order, or by the nearest compute where one side lacks some."""
+    fewer, more = sorted((baseline, arm), key=_rung_count)
+    if not are_named and len(fewer) and _rung_count(fewer) < _rung_count(more):
+        gaps = np.log(fewer["compute"].to_numpy()[:, None] / more["compute"].to_numpy())
+        fewer["rung"] = more["rung"].to_numpy()[np.abs(gaps).argmin(axis=1)]
+    keys = ["rung", "seed"]
+    shared = baseline[keys].drop_duplicates().merge(arm[keys].drop_duplicates())
+    tables = [table.merge(shared) for table in (baseline, arm)]
+    if (count := _rung_count(tables[0])) < _FEWEST_RUNGS:
+        raise InputError(f"{count} shared rung(s) are too few to tell; a law needs {_FEWEST_RUNGS}")
+    span = min(table["compute"].max() / table["compute"].min() for table in tables)
+    if span < _NARROWEST_SPAN:
         raise InputError(f"the rungs differ by a factor of {span:.2f}, which is too little to tell")
-    return runs
+    return tables
 
 
 def _rung_count(runs: pd.DataFrame) -> int:
@@ -137,5 +159,5 @@ def _fitted(tables: list[pd.DataFrame], has_floor: bool) -> list[Law]:
     floor = 0.0
     if has_floor:
         bounds = 0, _HIGHEST_FLOOR * min(loss.min() for _, loss in points)
-        floor = float(optimize.minimize_scalar(misfit, bounds=bounds, method="bounded").x)
+        floor = float(scipy.optimize.minimize_scalar(misfit, bounds=bounds, method="bounded").x)
     return [law(compute, loss, floor) for compute, loss in points]

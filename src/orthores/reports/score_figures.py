@@ -15,23 +15,24 @@ from orthores.reports.comparison import (
     Arm,
     Difference,
     Group,
+    compare,
     deciding_scores,
-    difference_from_baseline,
 )
-from orthores.reports.score_tables import difference_note, not_counted
+from orthores.reports.score_tables import difference_note
 from orthores.reports.style import Plot, Sheet
 from orthores.reports.table import BETTER, score_note
+from orthores.reports.timing import time_obstacle
 from orthores.scores import Score
 
 _CLOCK = "progress/seconds"
-_CLOCK_NOTE = "Clocks compare only between runs that had the same hardware and load."
+_CLOCK_NOTE = "An arm has no clock if its runs shared a device or core."
 _MAX_POINTS = 100
 _MAX_OTHER_SCORES = 4
 _LINE_INCHES = 0.15
 _NAME_CHARACTERS_AN_INCH = 8  # of the figure's width, so that names take half of it at most
 _TIME_UNITS = ((3600, "hours"), (60, "minutes"), (1, "seconds"))
 
-_Row = tuple[Group, Arm, Difference | None]
+_Row = tuple[Group, Arm, Difference | str]
 
 
 def curve_figure(name: str, group: Group) -> Plot | None:
@@ -86,9 +87,10 @@ def _labels(group: Group) -> dict[str, str]:
 
 def _read_curves(arm: Arm, tags: Iterable[str]) -> dict[str, pd.DataFrame]:
     curves: dict[str, list[pd.Series]] = {}
+    is_timed = not time_obstacle(arm.drawn)
     for run in arm.drawn:
         metrics = run.metrics().set_index("step")
-        for tag in *tags, _CLOCK:
+        for tag in *tags, *([_CLOCK] if is_timed else []):
             if len(curve := metrics.loc[metrics["tag"] == tag, "value"]):
                 curves.setdefault(tag, []).append(curve)
     return {tag: style.over_seeds(seeds) for tag, seeds in curves.items()}
@@ -114,6 +116,8 @@ def against_time(name: str, group: Group, sheet: Sheet, score: Score | None = No
         curves = _read_curves(arm, [tag]) if score in arm.scores else {}
         if len(curves.get(tag, ())) and len(curves.get(_CLOCK, ())):
             timed.append((arm, *_on_the_clock(curves[tag], curves[_CLOCK])))
+    if reason := time_obstacle([run for arm in arms for run in arm.drawn]):
+        raise InputError(f"the runs {reason}, so their times do not compare")
     if not timed:
         return None
     longest = max(max(seconds, default=0) for _, seconds, _ in timed)
@@ -171,9 +175,9 @@ def differences(
             its = score or arm.score or next(iter(deciding_scores(group.arms)), None)
             # An arm without a difference keeps its row, or a rule that diverged would vanish.
             if its and group.baseline and arm is not group.baseline:
-                found = difference_from_baseline(group, arm, its)
+                found = compare(group, arm, its)
                 rows.setdefault(its, []).append((group, arm, found))
-    if not any(found for its_rows in rows.values() for *_, found in its_rows):
+    if all(isinstance(found, str) for its_rows in rows.values() for *_, found in its_rows):
         return None
     names = {its: [_row_name(row, sheet) for row in its_rows] for its, its_rows in rows.items()}
     lines = max(len(own) * max(1.5 + name.count("\n") for name in own) for own in names.values())
@@ -185,13 +189,16 @@ def differences(
         "A large mark is an arm's mean Δ, a bar its interval, and a tick one seed. "
         f"{score_note(list(rows), spread=False)}{difference_note(groups)}"
     )
+    if groups[0].scored_on != "Validation":
+        caption = caption.replace(score_note(list(rows), spread=False), "")
+        caption += f" The scores are those on {groups[0].scored_on}."
     return Plot(name, "Differences from the baseline", caption, figure)
 
 
 def _row_name(row: _Row, sheet: Sheet) -> str:
     group, arm, found = row
     name = f"{group.name}: {sheet.name(arm)}" if group.name else sheet.name(arm)
-    if found and found.pairs < len(arm.runs):
+    if isinstance(found, Difference) and found.pairs < len(arm.runs):
         name += f" ({found.pairs} of {len(arm.runs)} seeds)"
     lines = textwrap.wrap(name, int(_NAME_CHARACTERS_AN_INCH * sheet.width))
     return "\n".join(style.plain(line, len(line)) for line in lines)
@@ -201,8 +208,8 @@ def _draw_differences(axes: Axes, rows: list[_Row], score: Score, sheet: Sheet) 
     axes.axvline(0, color="0.3", linewidth=0.8)
     baselines = {sheet.name(group.baseline) for group, *_ in rows if group.baseline}
     for place, (group, arm, found) in enumerate(rows):
-        if found is None:
-            why = style.plain(not_counted(arm) or "no pair with the baseline", 30)
+        if isinstance(found, str):
+            why = style.plain(found, int(1.5 * _NAME_CHARACTERS_AN_INCH * sheet.width))
             where = axes.get_yaxis_transform()
             axes.text(0.02, place, why, transform=where, va="center", size="small", color="0.3")
             continue

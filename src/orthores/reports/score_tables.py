@@ -10,8 +10,8 @@ from orthores.reports.comparison import (
     Comparison,
     Difference,
     Group,
+    compare,
     deciding_scores,
-    difference_from_baseline,
     differing_keys,
     is_under,
 )
@@ -24,13 +24,16 @@ from orthores.reports.table import (
     Cell,
     Table,
     Value,
+    absent,
     mean_and_std,
+    noted,
     number,
     number_format,
     score_note,
     signed,
     with_arrow,
 )
+from orthores.reports.timing import time_obstacle
 from orthores.scores import Score
 
 _DIFFERENCE_NOTE = (
@@ -41,6 +44,7 @@ _DETECTABLE_NOTE = (
     "Detectable is the smallest true difference whose interval would exclude zero four times in "
     "five, given the arm's seeds and the spread of their differences."
 )
+EDGE_NOTE = "An edge marks a tuned value at the end of its list, beyond which a better may lie."
 _MEMORY_NOTE = "Peak memory is that of the tensors on a CUDA device, or else of the whole process."
 # Column: the entry of result.json, a factor on it, and its format.
 _COSTS = {
@@ -71,10 +75,11 @@ def score_table(comparison: Comparison) -> Table:
         {
             "Setting": group.name,
             "Arm": arm.name,
-            "Tuned": ", ".join(f"{key}={value}" for key, value in arm.tuned.items()),
+            "Tuned": tuned_cell(arm),
             "Trials": len(arm.trials) if is_tuned else "",
             "Code": _code_cell(comparison, arm.started),
             "n": len(arm.done),
+            "Examples": examples_cell(arm),
             "Measure": with_arrow(arm.score),
             **_score_cells(group, arm, arm.score, last),
             "Detectable": _detectable_cell(group, arm),
@@ -93,12 +98,34 @@ def score_table(comparison: Comparison) -> Table:
     if any(arm.is_extrapolated for arm in arms):
         notes.append("Tuned values without trials are extrapolated from the arm's lower rungs.")
     notes += comparison.notes()
-    if any(arm.values("peak_memory_bytes") for arm in arms):
-        notes.append(_MEMORY_NOTE)
+    if any(arm.at_edge for arm in arms):
+        notes.append(EDGE_NOTE)
     if published:
         notes.append(PUBLISHED_NOTE)
-    repeats = (last, f"Δ {last.lower()}") if all(row[last] == row["Score"] for row in rows) else ()
-    return Table("scores", "Scores", " ".join(notes), rows, repeats)
+    wide = (*_cost_columns(arms), "Trials", f"Δ {last.lower()}")
+    return Table("scores", "Scores", " ".join(notes), rows, wide)
+
+
+def cost_table(comparison: Comparison) -> Table:
+    columns = "Setting", "Arm", *_cost_columns([arm for _, arm in comparison.arms()])
+    rows = [{name: row[name] for name in columns} for row in score_table(comparison).rows]
+    caption = f"Mean ± standard deviation over finished runs. {_MEMORY_NOTE}"
+    return Table("costs", "Costs", caption, rows)
+
+
+def _cost_columns(arms: list[Arm]) -> list[str]:
+    units = dict.fromkeys(arm.example.unit for arm in arms if arm.started)
+    return [*(f"{unit.capitalize()}/s" for unit in units), "Parameters", "FLOPs", *_COSTS]
+
+
+def tuned_cell(arm: Arm) -> str:
+    edges = dict.fromkeys(arm.at_edge, " (edge)")
+    return ", ".join(f"{key}={value}{edges.get(key, '')}" for key, value in arm.tuned.items())
+
+
+def examples_cell(arm: Arm) -> Cell:
+    counts = set(arm.values("val_samples").values())
+    return number(int(counts.pop()), ",d") if len(counts) == 1 else ""
 
 
 def other_scores_table(comparison: Comparison) -> Table:
@@ -119,20 +146,23 @@ def other_scores_table(comparison: Comparison) -> Table:
         for arm in group.arms
         if score in arm.scores and arm.values(score.summary_key)
     ]
-    caption = (
-        "Each score is taken from its own best validations, or from the last. Mean ± standard "
-        f"deviation over finished runs. {difference_note(comparison.groups)}"
-    )
+    caption = f"Mean ± standard deviation over finished runs. {difference_note(comparison.groups)}"
     return Table("other_scores", "Other scores", caption, rows)
 
 
 def summary_cell(arm: Arm, score: Score | None) -> Value:
-    if score is None:
-        return mean_and_std([])
-    return mean_and_std(arm.values(score.summary_key).values(), number_format(score))
+    if arm.mixture and arm.done:
+        return absent(arm.mixture, "mean", "std")
+    values = arm.values(score.summary_key).values() if score else []
+    cell = mean_and_std(values, number_format(score) if score else "")
+    if count := len(arm.diverged):
+        return noted(cell, f"{count} of {len(arm.runs)} diverged", diverged=count)
+    return cell
 
 
 def _speed_cell(arm: Arm, unit: str) -> Value:
+    if reason := time_obstacle(arm.done):
+        return absent(reason, "mean", "std")
     return mean_and_std(arm.values(f"{unit}_per_second").values(), ".0f")
 
 
@@ -145,6 +175,8 @@ def cost_cells(arm: Arm) -> dict[str, Cell]:
     for column, (key, factor, spec) in _COSTS.items():
         values = [factor * value for value in arm.values(key).values()]
         cells[column] = mean_and_std(values, spec) if values else ""
+    if reason := time_obstacle(arm.done):
+        cells["ms/step"] = absent(reason, "mean", "std")
     return cells
 
 
@@ -154,10 +186,11 @@ def _last_column(comparison: Comparison) -> str:
 
 
 def _score_cells(group: Group, arm: Arm, score: Score | None, last: str) -> dict[str, Cell]:
-    cells: dict[str, Cell] = {}
-    for column, taken in ("Score", score), (last, score and replace(score, summary="last")):
-        cells[column] = summary_cell(arm, taken)
-        cells[f"Δ {column.lower()}"] = difference_cell(group, arm, taken)
+    cells = {"Score": summary_cell(arm, score), "Δ score": difference_cell(group, arm, score)}
+    if score and score.summary != "last":
+        final = replace(score, summary="last")
+        cells[last] = summary_cell(arm, final)
+        cells[f"Δ {last.lower()}"] = difference_cell(group, arm, final)
     return cells
 
 
@@ -166,12 +199,10 @@ def difference_cell(group: Group, arm: Arm, score: Score | None) -> Cell:
         return ""
     if arm is group.baseline:
         return Value("baseline")
-    if score is None or not (found := difference_from_baseline(group, arm, score)):
-        return Value(BLANK)
+    if isinstance(found := compare(group, arm, score), str) or score is None:
+        return absent(str(found))
     cell = interval_cell(found, number_format(score))
-    if found.pairs != len(arm.done):
-        return replace(cell, text=f"{cell.text} ({found.pairs} paired)")
-    return cell
+    return cell if found.pairs == len(arm.runs) else noted(cell, f"{found.pairs} paired")
 
 
 def interval_cell(found: Difference, spec: str) -> Value:
@@ -185,8 +216,8 @@ def interval_cell(found: Difference, spec: str) -> Value:
 
 
 def _detectable_cell(group: Group, arm: Arm) -> Cell:
-    found = difference_from_baseline(group, arm, arm.score) if arm.score else None
-    if not (arm.score and found and found.detectable):
+    found = compare(group, arm, arm.score)
+    if isinstance(found, str) or not (arm.score and found.detectable):
         return ""
     return number(found.detectable, number_format(arm.score))
 
@@ -255,7 +286,7 @@ def run_table(comparison: Comparison) -> Table:
             "Steps": number(run.result.get("steps"), "d"),
             "Measure": with_arrow(run.scores[0]) if run.scores else "",
             "Score": _run_score(run, last=False),
-            last: _run_score(run, last=True),
+            last: _run_score(run, last=True) if _is_chosen(run) else "",
             "Seconds": number(run.result.get("seconds"), ".0f"),
             "Error": str(run.result.get("error") or "")[:300],
         }
@@ -263,6 +294,10 @@ def run_table(comparison: Comparison) -> Table:
         for run in arm.runs
     ]
     return Table("runs", "Runs", "Every run. An unfinished run shows its values so far.", rows)
+
+
+def _is_chosen(run: StoredRun) -> bool:
+    return bool(run.scores) and run.scores[0].summary != "last"
 
 
 def _run_score(run: StoredRun, *, last: bool) -> Value:

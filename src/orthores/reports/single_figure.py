@@ -12,16 +12,20 @@ from orthores.errors import InputError
 from orthores.reports import style
 from orthores.reports.comparison import Comparison, Group
 from orthores.reports.discovery import read_comparison
+from orthores.reports.grid_figure import grid_figure, numeric_axes
+from orthores.reports.held_out import on_split
 from orthores.reports.ladder import Ladder, find_ladders, ladder_figure
 from orthores.reports.score_figures import against_data, against_time, differences
 from orthores.reports.stream_figures import against_depth, against_step, heat_map
 from orthores.reports.streams import STATISTICS, Sites, last_step, read_streams, site_names
 from orthores.reports.style import WIDTHS, Plot, Sheet
 from orthores.reports.tuning import tuning_figure
-from orthores.scores import Score
+from orthores.scores import Score, Summary
 from orthores.storage.files import atomic_file
 
-Kind = Literal["steps", "depth", "heatmap", "differences", "time", "loss", "tuning", "ladder"]
+Kind = Literal[
+    "steps", "depth", "heatmap", "differences", "time", "loss", "tuning", "ladder", "grid"
+]
 Name = TypeVar("Name", str, int)
 
 _FORMATS = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}
@@ -30,11 +34,12 @@ _INCHES = (1.5, 40)
 _MAX_PANELS = 200
 # The kinds that show scores, and what an arm needs for each.
 _NEEDS = {
-    "differences": "shares a finished seed with a baseline",
+    "differences": "can be compared with a baseline, and `table` says why",
     "time": "has a validation",
     "loss": "has logged it",
     "tuning": "has a tuning run",
     "ladder": "has finished a rung",
+    "grid": "has finished",
 }
 
 
@@ -51,7 +56,9 @@ def draw_figure(
     statistics: Sequence[str] = (),
     step: int | None = None,
     score: str | None = None,
-    against: Literal["steps", "tokens"] | None = None,
+    against: str | None = None,
+    split: str = "val",
+    summary: Summary | None = None,
     width: float | str = "column",
     height: float | None = None,
     font_size: float = 8,
@@ -63,7 +70,8 @@ def draw_figure(
         kind: `steps`, `depth` and `heatmap` show stream statistics against the step, the block,
             or both. `differences` shows each arm's difference from the baseline with its
             interval, `time` a score against the wall clock, and `loss` the training loss.
-            `tuning` shows the score against each tuned value, and `ladder` against compute.
+            `tuning` shows the score against each tuned value, `ladder` against compute, and
+            `grid` against an option that the study varies.
         out: A .pdf, .svg or .png file to write.
         setting: The grid point, if there are several. `differences` shows all by default.
         arms: The arms to draw, in this order. The default is all.
@@ -73,7 +81,9 @@ def draw_figure(
         statistics: The statistics to draw. The default is `x_norm_sq` and `cos`.
         step: For `depth`, the step to show. The default is the last.
         score: A score other than the deciding one, or for `loss` in place of the training loss.
-        against: For `loss`. The default is steps.
+        against: For `loss`, steps or tokens. For `grid`, an option such as `model.depth`.
+        split: For `differences`, `ladder` and `grid`: `val`, `test` or another scored set.
+        summary: Which validations stand for a run, in place of the study's or the task's choice.
         width: Inches, or `column` for 3.25, or `page` for 6.75. The file is exactly so wide.
         height: Inches. The default fits the panels.
         font_size: Points.
@@ -84,8 +94,10 @@ def draw_figure(
     unused = [name for name, value in of_sites.items() if of_scores and len(value)]
     unused += ["step"] if step is not None and kind != "depth" else []
     unused += ["score"] if score is not None and (not of_scores or kind == "tuning") else []
-    unused += ["against"] if against is not None and kind != "loss" else []
-    require_known("axis", [against or "steps"], ("steps", "tokens"))
+    unused += ["against"] if against is not None and kind not in ("loss", "grid") else []
+    unused += ["split"] if split != "val" and kind not in ("differences", "ladder", "grid") else []
+    if kind == "loss":
+        require_known("axis", [against or "steps"], ("steps", "tokens"))
     if unused:
         raise InputError(f"a {kind} figure has no use for {' or '.join(unused)}")
     path = Path(out).expanduser() if out is not None else None
@@ -95,17 +107,20 @@ def draw_figure(
         raise InputError(f"font_size must be from 4 to 40 points, not {font_size}")
     size = _inches("width", WIDTHS.get(str(width), width))
 
-    comparison = read_comparison(Path(folder).expanduser())
+    comparison = on_split(read_comparison(Path(folder).expanduser(), summary=summary), split)
     if kind == "ladder":
         ladder = _ladder(comparison, setting)
         groups = ladder.rungs
     else:
-        groups = _groups(comparison, setting, may_be_several=kind == "differences")
+        groups = _groups(comparison, setting, may_be_several=kind in ("differences", "grid"))
     sheet = Sheet(size, height if height is None else _inches("height", height))
     sheet = replace(sheet, labels=chosen_labels(groups, arms, labels))
     with style.drawing(font_size):
         if kind == "differences":
             plot = differences(kind, groups, sheet, chosen_score(groups, score))
+        elif kind == "grid":
+            key = against or _only_axis(groups)
+            plot = grid_figure(kind, groups, sheet, key, chosen_score(groups, score))
         elif kind == "time":
             plot = against_time(kind, groups[0], sheet, chosen_score(groups, score))
         elif kind == "loss":
@@ -160,6 +175,13 @@ def _groups(comparison: Comparison, setting: str | None, *, may_be_several: bool
     if len(comparison.groups) > 1 and not may_be_several:
         raise InputError(f"these runs have several settings; choose one of {', '.join(by_name)}")
     return comparison.groups
+
+
+def _only_axis(groups: list[Group]) -> str:
+    if len(axes := numeric_axes(groups)) != 1:
+        advice = f"such as {' or '.join(axes)}" if axes else "such as model.depth"
+        raise InputError(f"against must name the option for the x axis, {advice}")
+    return axes[0]
 
 
 def _ladder(comparison: Comparison, setting: str | None) -> Ladder:

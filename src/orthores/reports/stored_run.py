@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ import pandas as pd
 
 from orthores.config.identity import Settings
 from orthores.errors import InputError
-from orthores.scores import Score, scores_of
+from orthores.scores import Score, Summary, scores_of
 from orthores.storage.files import file_checksum, require_keys
 from orthores.storage.run_folder import EVENTS_PREFIX, FINISHED, LABEL_KEYS, RunFolder
+from orthores.storage.source import Source
 from orthores.storage.tables import COLUMNS, read_table
 
 MAX_TABLE_BYTES = 1 << 30
@@ -35,6 +37,8 @@ class StoredRun:
     problems: set[str] = field(default_factory=set)
     scores: tuple[Score, ...] = ()  # the first decides; a run that has not started has none
     code: tuple[int, ...] = ()  # the versions that it ran, as its report numbers them
+    sources: tuple[Source, ...] = ()  # that code, with any that the user has declared the same
+    shared_hardware: bool = False
     _intact: dict[str, bool] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -59,6 +63,20 @@ class StoredRun:
         """Sentences on how the run went on with other ranks, batch, length or code."""
         return self.result.get("changes", [])
 
+    @cached_property
+    def launches(self) -> list[dict[str, Any]]:
+        try:
+            return RunFolder(self.folder).read_launches() if self.folder else []
+        except InputError:
+            return []
+
+    def written_at(self) -> float:
+        return RunFolder(self.folder or "").written_at / 1e9
+
+    def drop_times(self) -> None:
+        self.shared_hardware = True
+        self.result |= dict.fromkeys(["seconds", "seconds_per_step", f"{self.unit}_per_second"])
+
     def is_intact(self, name: str) -> bool:
         """False, with a problem noted, for a file that the run did not leave like this."""
         expected = self.result.get("files", {}).get(name)
@@ -79,7 +97,10 @@ class StoredRun:
         for name in self.result.get("files", {}):
             if name.startswith(EVENTS_PREFIX):  # the same curves, which TensorBoard does not check
                 self.is_intact(name)
-        return self._table("metrics.csv")
+        table = self._table("metrics.csv")
+        if self.shared_hardware:
+            return table[~table["tag"].str.endswith(("seconds", "_per_second", "/share_of_peak"))]
+        return table
 
     def stream(self) -> pd.DataFrame:
         return self._table("stream.csv")
@@ -116,7 +137,11 @@ class StoredRun:
 
 
 def read_run(
-    folder: Path, *, seed: int | None = None, planned: Settings | None = None
+    folder: Path,
+    *,
+    seed: int | None = None,
+    planned: Settings | None = None,
+    summary: Summary | None = None,
 ) -> StoredRun:
     path = folder / "result.json"
     try:
@@ -125,7 +150,7 @@ def read_run(
         result = dict(RunFolder(folder).read_result().entries)
         require_keys(path, result, {"settings": dict, "defaults": dict, "label": dict})
         require_keys(path, result["label"], LABEL_KEYS)
-        scores = scores_of(result)
+        scores = scores_of(result, summary)
         require_keys(path, result, {scores[0].summary_key: int | float | None})
         seed = result["label"]["seed"]
         return StoredRun(

@@ -16,7 +16,6 @@ from matplotlib.ticker import MaxNLocator
 from orthores.reports import style
 from orthores.reports.streams import ArmStream, Sites, last_step
 from orthores.reports.style import Look, Plot, Sheet
-from orthores.reports.transitions import typical_step
 
 _VECTORS = {"x": "x", "f": "f", "f_par": r"f_\parallel", "f_perp": r"f_\perp"}
 SYMBOLS = {
@@ -93,10 +92,7 @@ def against_step(name: str, sites: Sites, sheet: Sheet) -> Plot:
         panels[-1].tick_params(labelbottom=True)
         panels[-1].set_xlabel("Step")
     figure.align_ylabels()
-    text = (
-        f"{style.BAND_NOTE} A mark stands at the stream norm's mean transition step, where most "
-        "seeds have one."
-    )
+    text = f"{style.BAND_NOTE} A mark stands at the transition step of the drawn stream norm."
     return Plot(
         name, style.titled("Stream statistics", sites.group), sites.caption(sheet, text), figure
     )
@@ -112,8 +108,7 @@ def _bands(blocks: list[int]) -> list[list[int]]:
 def _transition_legend(sites: Sites) -> list[tuple[Line2D, str]]:
     """The mark's entry, if one of these sites has a mark."""
     streams, drawn = sites.streams, sites.drawn
-    found = (s.transitions[site] for s in streams for site in drawn if site in s.transitions)
-    if all(typical_step(seeds) is None for seeds in found):
+    if all(stream.transition_step(site) is None for stream in streams for site in drawn):
         return []
     arrows = len(streams) <= _MAX_ARMS_WITH_ARROWS
     mark = Line2D([], [], color="0.25", linestyle="", marker=r"$\downarrow$" if arrows else "o")
@@ -130,7 +125,7 @@ def _draw_panel(
         if seeds is None or seeds.empty:
             continue
         style.draw_band(axes, seeds.index, seeds, look)
-        step = typical_step(stream.transitions[site]) if site in stream.transitions else None
+        step = stream.transition_step(site)
         if step is not None:
             marks.append(
                 (step, float(np.interp(step, seeds.index, seeds.mean(axis=1))), look.colour)
@@ -148,7 +143,7 @@ def _draw_panel(
     axes.tick_params(length=2, pad=2)
 
 
-def _draw_arrows(axes: Axes, marks: list[tuple[float, float, Any]]) -> None:
+def _draw_arrows(axes: Axes, marks: list[tuple[int, float, Any]]) -> None:
     """The highest from above and the rest from below, so that none hides another."""
     low, high = axes.get_ylim()
     room = 0.3 * (high - low)
@@ -239,8 +234,8 @@ def heat_map(name: str, sites: Sites, sheet: Sheet) -> Plot:
         top.set_title(sheet.label(stream.arm, sites.seeds(stream)).replace(" (n = ", "\n(n = "))
         bottom.set_xlabel("Step")
     text = (
-        "Colours are means over seeds, on one scale for all arms. A white dot is the mean "
-        "transition step, where most seeds have one."
+        "Colours are means over seeds, on one scale for all arms. A white dot is the "
+        "transition step of that mean."
     )
     return Plot(
         name, style.titled("Blocks by step", sites.group), sites.caption(sheet, text), figure
@@ -268,8 +263,7 @@ def _draw_map(
     # As an image, since a PDF would otherwise hold a rectangle for every cell.
     mesh = axes.pcolormesh(edges, np.arange(len(blocks) + 1) - 0.5, table.T, rasterized=True)
     for place, block in enumerate(blocks):
-        seeds = stream.transitions.get(by_block[block])
-        if statistic == "x_norm_sq" and seeds is not None and (step := typical_step(seeds)):
+        if statistic == "x_norm_sq" and (step := stream.transition_step(by_block[block])):
             axes.plot(step, place, "o", color="white", mec="black", mew=0.4, markersize=2.5)
     return [mesh]
 

@@ -13,6 +13,7 @@ from orthores.reports.comparison import Arm, Group
 from orthores.reports.stored_run import site_places
 from orthores.reports.style import Sheet
 from orthores.reports.transitions import transitions_by_site
+from orthores.transition import find_transition
 
 _NOT_DRAWN = ("x_norm", "f_norm", "f_par_norm", "f_perp_norm", "f_norm_sq")
 STATISTICS = ("x_norm_sq", "cos")
@@ -28,19 +29,26 @@ class ArmStream:
     transitions: dict[str, pd.DataFrame]
     averages_weights: bool
 
+    def transition_step(self, site: str) -> int | None:
+        """That of the mean over seeds, which is the curve that a figure draws."""
+        seeds = self.curves.get((site, "x_norm_sq"))
+        point = (
+            None if seeds is None else find_transition(seeds.index, seeds.to_numpy().mean(axis=1))
+        )
+        return point.step if point else None
+
 
 def read_streams(group: Group, also: Collection[str] = ()) -> list[ArmStream]:
     """`also` names statistics to keep that the report itself does not draw."""
     found, unwanted = [], [name for name in _NOT_DRAWN if name not in also]
     for arm in group.arms:
         if streams := [stream for run in arm.drawn if len(stream := run.stream())]:
-            curves: dict[Any, list[pd.Series]] = {}
-            for stream in streams:
-                drawn = stream[~stream["statistic"].isin(unwanted)].set_index("step")
-                values = drawn.groupby(["site", "statistic"], sort=False)["value"]
-                for key, curve in values:
-                    curves.setdefault(key, []).append(curve)
-            joined = {key: style.over_seeds(seeds) for key, seeds in curves.items()}
+            rows = pd.concat([stream.assign(seed=seed) for seed, stream in enumerate(streams)])
+            drawn = rows[~rows["statistic"].isin(unwanted)]
+            joined: dict[Any, pd.DataFrame] = {
+                key: style.aligned(own.pivot(index="step", columns="seed", values="value"))
+                for key, own in drawn.groupby(["site", "statistic"], sort=False)
+            }
             averages = any(run.averages_weights() for run in arm.drawn)
             transitions = transitions_by_site(streams)
             found.append(ArmStream(arm, len(streams), joined, transitions, averages))

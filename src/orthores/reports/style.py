@@ -21,7 +21,8 @@ from orthores.reports.table import BETTER
 from orthores.scores import Score
 
 WIDTHS = {"column": 3.25, "page": 6.75}  # inches, as in a two-column paper
-RED, BLUE = "#d62728", "#1f5fbf"
+# Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
+RED, BLUE = "#d55e00", "#0072b2"
 KIND_NAMES = {"mlp": "MLP", "attn": "Attention", "conv": "Convolution"}
 OPTION_NAMES = {
     "optimizer.lr": "Learning rate",
@@ -47,7 +48,7 @@ RC = {
     "pdf.fonttype": 42,  # publishers refuse Type 3
 }
 
-_OTHER_COLOURS = ("#009e73", "#e69f00", "#8e44ad", "#56b4e9", "#8c564b", "#444444")
+_OTHER_COLOURS = ("#009e73", "#000000", "#cc79a7", "#56b4e9", "#e69f00", "#999999")
 _DASHES: tuple[LineStyleType, ...] = (
     "-",
     (0, (4, 2)),
@@ -128,8 +129,8 @@ def titled(title: str, group: Group) -> str:
     return f"{title}: {group.name}" if group.name else title
 
 
-def score_axis(score: Score) -> str:
-    return f"Validation {plain(score.label, 18)}\n{BETTER[score.mode]} is better"
+def score_axis(score: Score, scored_on: str = "Validation") -> str:
+    return f"{plain(scored_on, 14)} {plain(score.label, 18)}\n{BETTER[score.mode]} is better"
 
 
 def arm_looks(group: Group) -> dict[str, Look]:
@@ -148,7 +149,7 @@ def arm_looks(group: Group) -> dict[str, Look]:
 def _arm_colours(group: Group) -> dict[str, Any]:
     """Linear is red and orthogonal blue, as in the paper."""
     if len(group.arms) > len(_OTHER_COLOURS):
-        shades = mpl.colormaps["turbo"](np.linspace(0.95, 0.05, len(group.arms)))
+        shades = mpl.colormaps["viridis"](np.linspace(0, 0.9, len(group.arms)))
         return {arm.name: tuple(shade) for arm, shade in zip(group.arms, shades, strict=True)}
     reserved, others = {"Linear": RED, "Orthogonal": BLUE}, iter(_OTHER_COLOURS)
     colours = {}
@@ -231,10 +232,16 @@ def _add_legend(figure: Figure, entries: Sequence[tuple[Artist, str]], title: st
 
 
 def over_seeds(curves: list[pd.Series]) -> pd.DataFrame:
+    return aligned(pd.concat(curves, axis=1, ignore_index=True).sort_index())
+
+
+def aligned(seeds: pd.DataFrame) -> pd.DataFrame:
     """A column per seed, up to the step that all reached, so that n is the same throughout."""
-    finite = [curve[np.isfinite(curve)] for curve in curves]
-    table = pd.concat(finite, axis=1, ignore_index=True).sort_index()
+    is_finite = np.isfinite(seeds)
+    if is_finite.all(axis=None):
+        return seeds
     # Seeds may have been logged at different intervals.
+    table = seeds.where(is_finite).dropna(how="all")
     return table.interpolate("index", limit_area="inside").dropna()
 
 

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -54,8 +54,9 @@ class Value:
     """Rounded text for people, and the full numbers for CSV, where each part is a column."""
 
     text: str
-    parts: dict[str, float | None] = field(default_factory=dict)
+    parts: Mapping[str, float | str | None] = field(default_factory=dict)
     latex: str = ""  # for a formula of ours, in place of the text
+    reason: str = ""  # why there is no number
 
 
 Cell = str | int | Value
@@ -67,7 +68,12 @@ class Table:
     title: str
     caption: str
     rows: list[dict[str, Cell]]
-    repeats: tuple[str, ...] = ()  # columns that equal others, for which a page has no room
+    csv_only: tuple[str, ...] = ()  # columns for which a page has no room
+
+    @property
+    def narrowed(self) -> "Table":
+        rows = [{k: v for k, v in row.items() if k not in self.csv_only} for row in self.rows]
+        return replace(self, rows=rows)
 
     @property
     def columns(self) -> list[str]:
@@ -97,6 +103,15 @@ def number(value: float | None, spec: str) -> Value:
     return Value(BLANK if value is None else signed(value, spec), {"": value})
 
 
+def absent(reason: str, *parts: str) -> Value:
+    """The reason stands where the number would be."""
+    return Value(f"none: {reason}", dict.fromkeys(parts), reason=reason)
+
+
+def noted(value: Value, note: str, **parts: float | str) -> Value:
+    return replace(value, text=f"{value.text} ({note})", parts={**value.parts, **parts})
+
+
 def mean_and_std(values: Iterable[float], spec: str = ".2f", *, empty: str = BLANK) -> Value:
     """The deviation is the sample's, with n - 1. One value has none."""
     sample = np.array(list(values), dtype=np.float64)
@@ -108,6 +123,7 @@ def mean_and_std(values: Iterable[float], spec: str = ".2f", *, empty: str = BLA
 
 
 def to_terminal(table: Table) -> str:
+    table = table.narrowed
     lines = [table.columns, *table.texts]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
@@ -117,6 +133,7 @@ def to_markdown(table: Table) -> str:
     def line(cells: list[str]) -> str:
         return f"| {' | '.join(map(_markdown, cells))} |"
 
+    table = table.narrowed
     rule = "|" + "".join("--:|" if numeric else "---|" for numeric in table.numeric)
     lines = [line(table.columns), rule, *map(line, table.texts)]
     return "\n".join([f"**{_markdown(table.title)}.** {_markdown(table.caption)}", "", *lines, ""])
@@ -124,8 +141,7 @@ def to_markdown(table: Table) -> str:
 
 def to_latex(table: Table) -> str:
     """Floats that fit a page: LaTeX would let a long or wide table run off its edge."""
-    rows = [{k: v for k, v in row.items() if k not in table.repeats} for row in table.rows]
-    table = replace(table, rows=rows)
+    table = table.narrowed
     texts = [[_latex_cell(cell) for cell in row] for row in table.cells]
     floats = []
     for start in range(0, len(texts) or 1, _LATEX_ROWS):
@@ -158,6 +174,8 @@ def _latex_float(table: Table, caption: str, rows: list[list[str]]) -> str:
 
 
 def to_csv(table: Table) -> str:
+    """Columns of numbers hold nothing else, so the reasons for their gaps stand in the last."""
+    table = replace(table, rows=[row | {"Absent because": _reasons(row)} for row in table.rows])
     parts: dict[tuple[str, str], None] = {}
     for name in table.columns:
         for row in table.rows:
@@ -174,7 +192,12 @@ def to_csv(table: Table) -> str:
 FORMATS = {"md": to_markdown, "csv": to_csv, "tex": to_latex}
 
 
-def _parts(cell: Cell) -> dict:
+def _reasons(row: Mapping[str, Cell]) -> str:
+    reasons = (cell.reason for cell in row.values() if isinstance(cell, Value) and cell.reason)
+    return "; ".join(dict.fromkeys(reasons))
+
+
+def _parts(cell: Cell) -> Mapping[str, object]:
     return cell.parts if isinstance(cell, Value) else {"": cell}
 
 

@@ -30,11 +30,6 @@ def transitions_by_site(streams: list[pd.DataFrame]) -> dict[str, pd.DataFrame]:
     return dict(list(pd.concat(tables).groupby("site", sort=False))) if tables else {}
 
 
-def typical_step(seeds: pd.DataFrame) -> float | None:
-    """The mean step, if most seeds have a transition."""
-    return float(seeds["step"].mean()) if 2 * seeds["step"].count() > len(seeds) else None
-
-
 def transition_table(
     name: str, group: Group, found: list[tuple[Arm, dict[str, pd.DataFrame]]]
 ) -> Table:

@@ -20,9 +20,8 @@ from orthores.formats.cache import file_digest
 from orthores.residual.site import site_rules
 from orthores.runs.config import RunConfig, as_list
 from orthores.runs.configuring import as_flags, read_config
-from orthores.runs.dependencies import Dependencies
+from orthores.runs.dependencies import Dependencies, find_folder
 from orthores.runs.experiment import build_experiment
-from orthores.runs.finding import find_folder
 from orthores.runs.hardware import trainer_on
 from orthores.runs.logs import BoardLogger, TableLogger
 from orthores.runs.progress import RunProgress, closing_lines, say

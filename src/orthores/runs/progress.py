@@ -163,9 +163,10 @@ def closing_lines(result: RunResult, *, is_trial: bool) -> str:
     if count := entries["val_epochs"]:
         score = result.deciding_score
         last, best, best5 = (score.format(entries[key]) for key in score.summarise([]))
+        chosen = f", {best5} over the best {min(5, count)}" if score.summary == "best5" else ""
         lines.append(
-            f"Validation {score.label} on {entries['val_samples']} examples: {last} last, "
-            f"{best} best, {best5} over the best {min(5, count)}"
+            f"Validation {score.label} on {entries['val_samples']} examples: {last} "
+            f"(best {best}{chosen})"
         )
     if is_trial:
         return "\n".join([*lines, "A trial run: nothing is kept."])

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from orthores.data.batch_loader import SHARED_VARIABLE
 from orthores.errors import one_line
 from orthores.residual.site import site_rules
 from orthores.runs.dependencies import Dependencies
@@ -173,7 +174,7 @@ class RunRecord:
 def record_launch(record: RunRecord, *, compiled: bool) -> None:
     """Add this start to the list, so that a run resumed under other code or hardware shows it."""
     hardware = record.experiment.hardware
-    device = hardware.device
+    device, on_gpu = hardware.device, hardware.device.type == "cuda"
     launch = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "from_step": record.saved_step,
@@ -189,7 +190,9 @@ def record_launch(record: RunRecord, *, compiled: bool) -> None:
         "hardware": {
             "host": platform.node(),
             "system": platform.platform(),
-            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name(),
+            "device": torch.cuda.get_device_name(device) if on_gpu else _cpu_name(),
+            "gpu": str(torch.cuda.get_device_properties(device).uuid) if on_gpu else None,
+            "is_shared": SHARED_VARIABLE in os.environ,
             "world_size": hardware.world_size,
             "cpu_cores": os.cpu_count(),
             "threads": torch.get_num_threads(),

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from pathlib import Path
 from types import UnionType
-from typing import Any
+from typing import Any, get_args
 
 from orthores.errors import DamagedFile
+from orthores.scores import Summary
 from orthores.storage.files import read_record, require_keys, with_checksum, write_json
 from orthores.storage.upgrades import SWEEP_VERSION, upgraded_sweep
 
@@ -45,6 +46,8 @@ def read_sweep(folder: Path) -> dict[str, Any]:
     try:
         content = upgraded_sweep(read_record(path, SWEEP_VERSION))
         require_keys(path, content, _KEYS)
+        if content.setdefault("summary", None) not in (None, *get_args(Summary)):
+            raise DamagedFile(f"{path}: is damaged (its summary is {content['summary']!r})")
         for arm in content["tuning"]:
             require_keys(path, arm, _TUNING_KEYS)
         for entry in listed_runs(content):

@@ -41,10 +41,12 @@ def upgraded_result(result: Mapping[str, Any]) -> dict[str, Any]:
     if result["format_version"] > 1:
         return dict(result)
     # Every run of the first release classified images.
-    accuracy = {"mode": "max", "decimals": 2, "summary": "best5"}
+    accuracy = {"mode": "max", "decimals": 2}
     scores = [{"name": f"acc{k}", "label": f"top-{k} (%)", **accuracy} for k in (1, 5)]
     absent = {"scores": [*scores, {"name": "loss", "mode": "min"}], "unit": "images", "files": {}}
     upgraded = _with_origin(absent | {**result})
+    if isinstance(upgraded["scores"], list):
+        upgraded["scores"] = [_without_old_summary(score) for score in upgraded["scores"]]
     # The second release put the tokenizer's digest after the fingerprint of the tokens.
     tokenizer = str(upgraded.get("settings", {}).get("data.fingerprint")).partition("-")[2]
     if upgraded["unit"] == "tokens" and tokenizer:
@@ -93,6 +95,14 @@ def upgraded_sweep(content: Mapping[str, Any]) -> dict[str, Any]:
 def digest_of_syntax(tree: ast.Module) -> str:
     """How the first two releases, which stored no source, knew a file in `own_code`."""
     return checksum(ast.unparse(tree).encode())[:8]
+
+
+def _without_old_summary(score: Any) -> Any:
+    """The default was the best validation, or the five best for a classifier's accuracies."""
+    if not isinstance(score, dict):
+        return score
+    default = "best5" if score.get("name") in ("acc1", "acc5") else "best"
+    return score | {"summary": "last"} if score.get("summary") == default else score
 
 
 def _with_origin(stored: Mapping[str, Any]) -> dict[str, Any]:

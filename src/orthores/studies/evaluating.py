@@ -41,7 +41,8 @@ def evaluations(plan: Plan) -> list[PlannedRun]:
         if run.cell.is_trial or (result := run.result()).status != "done" or changes(run):
             continue
         folder = RunFolder(run.folder)
-        is_best = result.deciding_score.summary != "last" and folder.best.exists()
+        summary = plan.study.summary or result.deciding_score.summary
+        is_best = summary != "last" and folder.best.exists()
         for words in plan.study.evaluations:
             one = Evaluation(folder, "best" if is_best else "last", words, result.steps)
             planned.append(PlannedEvaluation(**vars(replace(run, is_edited=False)), evaluation=one))

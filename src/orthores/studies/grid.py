@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from orthores.config.layers import read_arguments
+from orthores.config.layers import read_files
 
 ARM, RUNG = "arm", "rung"
 TRIALS_FOLDER = "tuning"
@@ -67,10 +67,13 @@ class Cell:
         return {key: value for choice in self.tuned for key, value in choice.settings.items()}
 
 
+def values_set_by(choice: Choice) -> dict[str, Any]:
+    """The settings that a choice gives, itself or in its files."""
+    return {one.key: one.value for one in read_files(choice.files)} | choice.settings
+
+
 def keys_set_by(choice: Choice) -> set[str]:
-    """The settings that a choice names, itself or in its files."""
-    stored = read_arguments([word for file in choice.files for word in ("--config", str(file))])
-    return {*choice.settings, *(assignment.key for assignment in stored)}
+    return set(values_set_by(choice))
 
 
 def folder_name(name: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from orthores.data.batch_loader import CORES_VARIABLE, usable_cores
+from orthores.data.batch_loader import CORES_VARIABLE, SHARED_VARIABLE, usable_cores
 from orthores.errors import InputError
 from orthores.storage.run_folder import RunFolder
 from orthores.studies.console import SweepConsole
@@ -62,6 +62,8 @@ def run_locally(
                     share = _least_busy(gpus, active)[: _device_count(run)] if jobs > 1 else []
                     progress.start(run, f" on GPU {','.join(share)}" if share else "")
                     env = _environment(run, share, jobs)
+                    if _must_share(run, env, min(jobs, len(runs)), gpus):
+                        env[SHARED_VARIABLE] = "1"
                     active.append(_Job(run, start([*program, *run.command], run.log, env), share))
                 _collect(active, progress)
         finally:
@@ -91,6 +93,13 @@ def _environment(run: PlannedRun, gpus: list[str], jobs: int) -> dict[str, str]:
     if jobs > 1:  # bounds the run's loading workers
         env.setdefault(CORES_VARIABLE, share)
     return env
+
+
+def _must_share(run: PlannedRun, env: dict[str, str], jobs: int, gpus: Sequence[str]) -> bool:
+    processes, threads = jobs * _device_count(run), env.get("OMP_NUM_THREADS", "1")
+    if gpus:
+        return jobs > 1 and processes > len(gpus)
+    return jobs > 1 and processes * int(threads.partition(",")[0] or 1) > usable_cores()
 
 
 def _earlier_threads(run: PlannedRun) -> int | None:

@@ -59,6 +59,7 @@ def write_manifest(plan: Plan, outdated: Collection[str] = ()) -> None:
         ),
         "warnings": list(dict.fromkeys(noted + plan.warnings)),
         "seeds": study.seeds,
+        "summary": study.summary,
         "runs": runs,
         "tuning": [by_place[place] for place in tuned if place in by_place],
     }

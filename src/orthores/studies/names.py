@@ -6,8 +6,9 @@ from typing import Any
 
 from orthores.config.layers import IN_STEPS, replaces_length
 from orthores.errors import InputError
-from orthores.studies.grid import ARM, Cell, Choice, keys_set_by
+from orthores.studies.grid import ARM, Cell, Choice, keys_set_by, values_set_by
 
+_SELECTORS = ("model.arch", "model.policy", "data.name", "optimizer")
 _CLASS_OPTIONS = ("optimizer.", "schedule.", "model.policy.")
 _FREE_OPTIONS = ("optimizer.fused", "optimizer.foreach", "optimizer.capturable")  # no settings
 
@@ -71,21 +72,20 @@ def refuse_dropped_values(cell: Cell, settings: dict[str, Any]) -> None:
                 )
 
 
-def check_arms(cells: list[Cell], shared: Choice) -> list[str]:
-    """Warnings for arms of whose options the grid or the study's settings undo only some."""
-    warnings = []
+def refuse_overruled_arms(path: Path, cells: list[Cell], shared: Choice) -> None:
+    """The grid or the study's settings may undo some of an arm's options, and not all."""
     for cell in (cell for cell in cells if ARM in cell.choices):
         grid = [choice for axis, choice in cell.choices.items() if axis != ARM]
         undone = [(key, later) for key in cell.arm.settings for later in grid]
         # An arm's base may be a whole recipe, which settings are meant to change. Not so its rule.
         if "model.policy" in keys_set_by(cell.arm) - cell.arm.settings.keys():
             undone += [("model.policy", later) for later in (shared, *grid)]
-        warnings += [
-            f"{later.name or 'settings'} overrules the {key} of the arm {cell.arm.name}"
-            for key, later in undone
-            if _is_undone(key, later)
-        ]
-    return list(dict.fromkeys(warnings))
+        for key, later in undone:
+            if _is_undone(key, later):
+                raise InputError(
+                    f"{path}: {later.name or 'settings'} would overrule the {key} of the arm "
+                    f"{cell.arm.name}; give that option in only one place"
+                )
 
 
 def check_overrides(cells: list[Cell], flags: Mapping[str, Any]) -> list[str]:
@@ -102,10 +102,12 @@ def check_overrides(cells: list[Cell], flags: Mapping[str, Any]) -> list[str]:
                 for key in keys[place]
             )
         ]
-        if listed := [choice.name for choice in hit if choice.listed]:
+        # A file may be a whole recipe, which a flag may shorten without belying its name.
+        named = [c.name for c in hit if c.listed or _is_named_for(c, flag, value, choices)]
+        if named:
             raise InputError(
-                f"--{flag} would overrule the grid value {listed[0]}; choose among the grid's "
-                "values with --only, or edit the study"
+                f"--{flag} would overrule what {named[0]} stands for; choose among the study's "
+                "runs with --only, or edit the study"
             )
         if hit:
             names = ", ".join(c.name for c in hit[:4]) + (", ..." if len(hit) > 4 else "")
@@ -113,22 +115,41 @@ def check_overrides(cells: list[Cell], flags: Mapping[str, Any]) -> list[str]:
     return warnings
 
 
-def check_units(checked: Sequence[tuple[Cell, Mapping[str, Any]]]) -> list[str]:
+def _is_named_for(
+    choice: Choice, flag: str, value: Any, choices: Mapping[tuple[str, str], Choice]
+) -> bool:
+    if any(_is_undone(key, Choice("", (), {flag: value})) for key in choice.settings):
+        return True
+    axis = next(axis for (axis, _), other in choices.items() if other is choice)
+    peers = [other for (its, _), other in choices.items() if its == axis]
+    return flag in _SELECTORS and len({repr(values_set_by(one).get(flag)) for one in peers}) > 1
+
+
+def refuse_unlike_trials(path: Path, checked: Sequence[tuple[Cell, Mapping[str, str]]]) -> None:
+    first: dict[str, tuple[Cell, list[str | None]]] = {}
+    for cell, basis in checked:
+        scoring = [basis.get("tokenizer"), basis.get("validation_content")]
+        if cell.is_trial and first.setdefault(cell.name, (cell, scoring))[1] != scoring:
+            raise InputError(
+                f"{path}: tune: {first[cell.name][0].label} and {cell.label} differ in their "
+                "tokenizer or validation data, so neither is best; make that an axis of the grid"
+            )
+
+
+def refuse_other_units(path: Path, checked: Sequence[tuple[Cell, Mapping[str, Any]]]) -> None:
     """Our schedules take a length in steps or in another unit, and only one of them holds."""
-    warnings = []
     for cell, settings in checked:
         if str(settings.get("schedule")).startswith("orthores."):
             lost = [
                 in_steps if settings.get(in_steps) is None else in_other_unit
                 for in_steps, in_other_unit in IN_STEPS.items()
             ]
-            warnings += [
-                f"a length in another unit overrules the {key} of {choice.name}"
-                for choice in (*cell.choices.values(), *cell.tuned)
-                for key in lost
-                if choice.settings.get(key) is not None
-            ]
-    return list(dict.fromkeys(warnings))
+            for choice in *cell.choices.values(), *cell.tuned:
+                for key in (key for key in lost if choice.settings.get(key) is not None):
+                    raise InputError(
+                        f"{path}: a length in another unit would overrule the {key} of "
+                        f"{choice.name}; give both in the same unit"
+                    )
 
 
 def check_distinct(

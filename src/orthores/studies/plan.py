@@ -1,9 +1,8 @@
 """A study's runs, each checked and set against what the sweep's folder already holds."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tqdm import tqdm
@@ -25,6 +24,9 @@ class CheckedRun:
     data_root: object = None
     new_if_edited: bool | None = None
     unknown: tuple[str, ...] = ()  # settings that only the run's own process will find out
+    basis: Mapping[str, str] = field(default_factory=dict)
+    steps: int = 0
+    step_flops: int | None = None  # only a dry run counts them
 
 
 @dataclass(frozen=True)
@@ -85,23 +87,12 @@ class PlannedRun:
 
 
 @dataclass(frozen=True)
-class HigherRung:
-    """An arm on a rung that takes its tuned values from lower ones."""
-
-    run: PlannedRun  # still without them
-    size: int
-    lower_sizes: dict[str, int]  # by the name of the arm on each lower rung
-    plan_at: Callable[[Cell], PlannedRun]
-
-
-@dataclass(frozen=True)
 class Plan:
     study: Study
     out: Path
     runs: list[PlannedRun]
     warnings: list[str]
     seeds: Sequence[int]
-    higher: Sequence[HigherRung]
     versions: Callable[[list[PlannedRun]], list[PlannedRun]] = list  # gives each run its folder
 
 
@@ -110,7 +101,6 @@ def plan_sweep(
     out: Path,
     check_fit: Callable[[list[str]], CheckedRun],
     *,
-    size_of: Callable[[list[str]], int],
     overrides: Sequence[str] = (),
     only: Sequence[str] = (),
     seeds: Sequence[int] | None = None,
@@ -118,7 +108,7 @@ def plan_sweep(
     """Check every run, and write nothing. Runs come seed by seed, so any part is balanced.
 
     For an arm that is tuned, these are the trials, and `tuning.with_best_runs` adds the rest.
-    `check_fit` and `size_of` take arguments of `fit`, and give the run and its parameter count.
+    `check_fit` takes arguments of `fit`, and gives the run.
     """
     for flag in overrides[::2]:
         refuse_sweep_option(flag[2:], flag)
@@ -126,8 +116,6 @@ def plan_sweep(
     chosen = {name for pattern in only for name in matching(everything, pattern, "--only")}
     cells = [cell for cell in study.cells if not only or cell.name in chosen]
     seeds = seeds or study.seeds
-    needed = {c.name: c for cell in cells for c in (*study.lower_rungs(cell), cell)}
-    cells = list(needed.values())
     trials = [trial for cell in cells for trial in study.trials(cell)]
     if len(cells) * len(seeds) + len(trials) > MAX_RUNS:
         raise InputError(f"--seeds: more runs than the limit of {MAX_RUNS:,}")
@@ -139,11 +127,11 @@ def plan_sweep(
     flags = {entry.key: entry.value for entry in read_arguments(overrides)}
     names.refuse_tuned_overrides({key for c in cells for key in study.tuned_options(c)}, flags)
     warnings = names.check_overrides(cells, flags)
-    warnings += names.check_arms(cells, study.shared)
+    names.refuse_overruled_arms(study.path, cells, study.shared)
 
     checked: dict[str, tuple[Cell, CheckedRun]] = {}
 
-    def planned(cell: Cell, seed: int = seeds[0]) -> PlannedRun:
+    def planned(cell: Cell, seed: int) -> PlannedRun:
         if cell.folder not in checked:
             try:
                 run = check_fit(_fit_arguments(cell, overrides, seeds[0]))
@@ -153,26 +141,18 @@ def plan_sweep(
             checked[cell.folder] = cell, run
         return PlannedRun(cell, seed, out, tuple(overrides), checked[cell.folder][1])
 
-    @cache
-    def size(name: str) -> int:
-        return size_of(_fit_arguments(needed[name], overrides, seeds[0]))
-
     first = [*trials, *(cell for cell in cells if not study.tuned_options(cell))]
     runs = [
         planned(cell, seed)
         for cell in tqdm(first, desc="checking", unit="arm", disable=None, leave=False)
         for seed in ([study.tune_seed] if cell.is_trial else seeds)
     ]
-    warnings += names.check_units([(cell, run.settings) for cell, run in checked.values()])
+    names.refuse_other_units(study.path, [(cell, run.settings) for cell, run in checked.values()])
+    names.refuse_unlike_trials(study.path, [(cell, run.basis) for cell, run in checked.values()])
     described = [(cell, run.settings, run.data_root) for cell, run in checked.values()]
     warnings += names.check_distinct(study.path, described)
-    higher = [
-        HigherRung(planned(cell), size(cell.name), {c.name: size(c.name) for c in lower}, planned)
-        for cell in cells
-        if (lower := study.lower_rungs(cell))
-    ]
     runs.sort(key=lambda run: -1 if run.cell.is_trial else seeds.index(run.seed))
-    return Plan(study, out, runs, warnings, seeds, higher)
+    return Plan(study, out, runs, warnings, seeds)
 
 
 def work_in(folder: RunFolder) -> RunResult | None:

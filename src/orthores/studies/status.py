@@ -4,9 +4,11 @@ import os
 import platform
 import re
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from orthores.errors import DamagedFile, InputError
@@ -27,6 +29,7 @@ class RunStatus:
     score: str = ""
     seconds_left: float | None = None
     problem: str = ""
+    seconds_in_all: float | None = None  # as far as its pace tells
 
 
 def read_statuses(root: Path) -> tuple[list[RunStatus], list[str]]:
@@ -52,6 +55,26 @@ def read_statuses(root: Path) -> tuple[list[RunStatus], list[str]]:
     return statuses, found.warnings + [status.problem for status in statuses if status.problem]
 
 
+def seconds_left_in_all(statuses: list[RunStatus]) -> float | None:
+    """At the present number of runs at a time. None until some run has shown its pace.
+
+    A run that has not begun is taken to last as long as the timed ones nearest to its folder.
+    """
+    timed = [(run.folder.parents, run.seconds_in_all) for run in statuses if run.seconds_in_all]
+    lengths = defaultdict(list)
+    for places, seconds in timed:
+        for place in places:
+            lengths[place].append(seconds)
+    left = []
+    for run in (run for run in statuses if run.state not in FINISHED):
+        alike = next(filter(None, map(lengths.get, run.folder.parents)), None)
+        if run.seconds_left is None and not alike:
+            return None
+        left.append(fmean(alike or ()) if run.seconds_left is None else run.seconds_left)
+    running = sum(run.state == "running" for run in statuses)
+    return max([sum(left) / max(running, 1), *left])
+
+
 def _status(folder: RunFolder, queued: bool | None) -> RunStatus:
     try:
         # Asked on both sides of the reading, since a run may start or end meanwhile.
@@ -65,9 +88,9 @@ def _status(folder: RunFolder, queued: bool | None) -> RunStatus:
         total, score = result.total_steps, result.deciding_score
         value = result.scores.get(score.name)
         latest = "" if value is None else f"{score.format(value)} {score.label}"
-        pace = None if state in FINISHED else _seconds_per_step(folder, result, step)
-        left = None if pace is None else pace * max(0, total - step)
-        return RunStatus(folder.path, state, step, total, latest, left)
+        pace = _seconds_per_step(folder, result, step)
+        left = None if pace is None or state in FINISHED else pace * max(0, total - step)
+        return RunStatus(folder.path, state, step, total, latest, left, "", pace and pace * total)
     except DamagedFile as error:
         return RunStatus(folder.path, "damaged", problem=str(error))
     except (InputError, OSError) as error:

@@ -8,11 +8,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from orthores.config.layers import flatten
 from orthores.config.reading import find_config, read_yaml
 from orthores.errors import InputError
+from orthores.scores import Summary
 from orthores.studies.grid import ARM, RUNG, Cell, Choice, folder_name
 from orthores.studies.names import refuse_false_names, refuse_tuned_names
 
@@ -20,7 +21,12 @@ MAX_RUNS = 10_000
 
 _KEYS = (
     *("title", "base", "settings", "grid", "arms", "baseline", "exclude", "seeds"),
-    *("tune", "tune_seed", "ladder", "tune_up_to", "test", "lm_eval"),
+    *("tune", "tune_seed", "ladder", "summary", "test", "lm_eval"),
+)
+_OF_THE_SCORING = (
+    *("task", "data.name", "data.root", "data.config", "data.tokenizer", "data.column"),
+    *("data.holdout", "data.val_fraction", "data.split_seed", "data.val_subset", "data.val_tokens"),
+    *("data.splits.val", "data.label_column", "trainer.limit_val_batches"),
 )
 _TUNE_SEED = 1000  # fixed, so that adding seeds to a study does not repeat its tuning
 _MAX_SEED = 2**32 - 1
@@ -37,29 +43,18 @@ class Study:
     tune: dict[str, list[Choice]]  # by option
     tune_seed: int
     evaluations: list[tuple[str, ...]]  # the words of each command that follows a run
-    untuned_rungs: tuple[str, ...] = ()  # those above `tune_up_to`
+    summary: Summary | None = None  # in place of that of each score
 
     def tuned_options(self, cell: Cell) -> dict[str, list[Choice]]:
         return _tuned_under(self.tune, cell.choices.values())
 
     def trials(self, cell: Cell) -> list[Cell]:
         """The cell at each combination of the tuned values; none if it is not tuned."""
-        if not (options := self.tuned_options(cell)) or cell.rung in self.untuned_rungs:
+        if not (options := self.tuned_options(cell)):
             return []
         return [
             replace(at_values(cell, t), is_trial=True) for t in itertools.product(*options.values())
         ]
-
-    def lower_rungs(self, cell: Cell) -> list[Cell]:
-        """Those from which its values are extrapolated; none if it has its own."""
-        if cell.rung not in self.untuned_rungs or not self.tuned_options(cell):
-            return []
-        alike = (
-            c for c in self.cells if (c.group[:-1], c.arm.name) == (cell.group[:-1], cell.arm.name)
-        )
-        if not (lower := [other for other in alike if other.rung not in self.untuned_rungs]):
-            raise InputError(f"{self.path}: exclude leaves {cell.name} no tuned rung to follow")
-        return lower
 
 
 def _tuned_under(
@@ -82,6 +77,11 @@ def listed_choice(key: str, value: Any) -> Choice:
 def read_study(name: str | Path) -> Study:
     path = find_config(name)
     content = read_yaml(path)
+    if "tune_up_to" in content:
+        raise InputError(
+            f"{path}: tune_up_to is gone, since extrapolated values can err by more than a rule "
+            "gains; give the costly rungs a shorter list, as in `l: {tune: {optimizer.lr: [a, b]}}`"
+        )
     for key in content:
         if key not in _KEYS:
             close = difflib.get_close_matches(key, _KEYS, n=1)
@@ -95,20 +95,19 @@ def read_study(name: str | Path) -> Study:
     seeds = parse_seeds(content.get("seeds", [0]), f"{path}: seeds")
     tune = _tuned_options(content.get("tune", {}), path, "tune")
     arms = list(axes.values())[-1]
-    for key in "tune_seed", "tune_up_to":
-        if key in content and not tune and not any(arm.tune for arm in arms):
-            raise InputError(f"{path}: {key} has no effect without tune")
+    if "tune_seed" in content and not tune and not any(arm.tune for arm in arms):
+        raise InputError(f"{path}: tune_seed has no effect without tune")
+    if content.get("summary") not in (None, *get_args(Summary)):
+        raise InputError(f"{path}: summary must be one of {', '.join(get_args(Summary))}")
+    _limit_runs(math.prod(map(len, axes.values())) * len(seeds), path)  # before any list is built
     (tune_seed,) = parse_seeds([content.get("tune_seed", _TUNE_SEED)], f"{path}: tune_seed")
-    untuned_rungs = _untuned_rungs(content, path)
     rungs = axes[RUNG] if "ladder" in content else []
     for rung in rungs:
-        _check_rung_lists(rung, tune, untuned_rungs, path)
+        _check_rung_lists(rung, tune, path)
     tunable_axes = [rungs, arms] if rungs else [arms]
     lists = [_tuned_under(tune, choices) for choices in itertools.product(*tunable_axes)]
     runs = sum(len(seeds) + (math.prod(map(len, own.values())) if own else 0) for own in lists)
-    count = math.prod(map(len, axes.values())) // len(lists) * runs
-    if count > MAX_RUNS:
-        raise InputError(f"{path}: {count:,} runs is more than the limit of {MAX_RUNS:,}")
+    _limit_runs(math.prod(map(len, axes.values())) // len(lists) * runs, path)
 
     points = [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]
     points = _without_excluded(points, content.get("exclude", []), path)
@@ -128,30 +127,20 @@ def read_study(name: str | Path) -> Study:
         tune=tune,
         tune_seed=tune_seed,
         evaluations=_evaluations(content, path),
-        untuned_rungs=untuned_rungs,
+        summary=content.get("summary"),
     )
 
 
-def _untuned_rungs(content: dict[str, Any], path: Path) -> tuple[str, ...]:
-    if "tune_up_to" not in content:
-        return ()
-    rungs, last = list(map(str, content.get("ladder", ()))), str(content["tune_up_to"])
-    if last not in rungs:
-        choices = f"choose from {', '.join(rungs)}" if rungs else "this study has no ladder"
-        raise InputError(f"{path}: tune_up_to: {last!r} is not a rung; {choices}")
-    return tuple(rungs[rungs.index(last) + 1 :])
+def _limit_runs(count: int, path: Path) -> None:
+    if count > MAX_RUNS:
+        raise InputError(f"{path}: {count:,} runs is more than the limit of {MAX_RUNS:,}")
 
 
-def _check_rung_lists(
-    rung: Choice, tune: dict[str, list[Choice]], untuned_rungs: tuple[str, ...], path: Path
-) -> None:
+def _check_rung_lists(rung: Choice, tune: dict[str, list[Choice]], path: Path) -> None:
     """Rungs that tuned different options would not lie on one law."""
-    for option in rung.tune:
+    for option in rung.tune.keys() - tune.keys():
         where = f"{path}: ladder.{rung.name}.tune.{option}"
-        if option not in tune:
-            raise InputError(f"{where}: a rung can only replace a list of the study's tune")
-        if rung.name in untuned_rungs:
-            raise InputError(f"{where}: this rung is above tune_up_to, so it is not tuned")
+        raise InputError(f"{where}: a rung can only replace a list of the study's tune")
 
 
 def _evaluations(content: dict[str, Any], path: Path) -> list[tuple[str, ...]]:
@@ -213,6 +202,11 @@ def _tuned_options(given: Any, path: Path, section: str) -> dict[str, list[Choic
         where = f"{section}.{entry.key}"
         if entry.key in tune:
             raise InputError(f"{path}: {where} is given twice")
+        if entry.key in _OF_THE_SCORING:
+            raise InputError(
+                f"{path}: {where}: each value would be scored on other examples or by another "
+                "measure, so none is best; make it an axis of the grid"
+            )
         values = entry.value if isinstance(entry.value, list) else []
         if len(values) < 2 or entry.key == "base" or any(isinstance(v, dict) for v in values):
             raise InputError(

@@ -4,11 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from orthores.config.identity import diff
-from orthores.storage.run_folder import RunResult
-from orthores.studies.extrapolation import extrapolated, is_scalable, refined
+from orthores.scores import Summary, scores_of
 from orthores.studies.grid import Cell
-from orthores.studies.plan import HigherRung, Plan, PlannedRun, changes
-from orthores.studies.study import at_values, listed_choice
+from orthores.studies.plan import Plan, PlannedRun, changes
 
 
 @dataclass(frozen=True)
@@ -39,12 +37,6 @@ class Tuning:
         if self.best is None:
             return [f"No tuning run of {self.cell.name} gave a score, so its seeds were not run."]
         found = []
-        bases = [trial.result().entries["basis"] for trial in self.trials]
-        if any(len({b[k] for b in bases if k in b}) > 1 for k in ("validation", "tokenizer")):
-            found.append(
-                f"The tuning runs of {self.cell.name} differ in their validation data or "
-                "tokenizer, so their scores do not compare; make those values arms."
-            )
         for key, best in self.cell.tuned_values.items():
             tried = [trial.cell.tuned_values[key] for trial in self.trials]
             is_ordered = all(type(value) in (int, float) for value in tried)
@@ -57,69 +49,24 @@ class Tuning:
         return found
 
 
-@dataclass(frozen=True)
-class Extrapolation(Tuning):
-    """Has no trials of its own. Its best is planned once each lower rung has one."""
-
-    rung: HigherRung
-
-    @property
-    def cell(self) -> Cell:
-        return (self.best or self.rung.run).cell
-
-    def run(self, seed: int) -> PlannedRun:
-        return replace(self.best or self.rung.run, seed=seed)
-
-    def warnings(self) -> list[str]:
-        if self.best:
-            return []
-        return [f"{self.cell.name} waits for a best value on each of its lower rungs."]
-
-
 def tunings(plan: Plan) -> list[Tuning]:
     """As the sweep's folder stands now."""
     by_arm: dict[str, list[PlannedRun]] = defaultdict(list)
     for run in plan.runs:
         if run.cell.is_trial:
             by_arm[run.cell.name].append(run)
-    judged = {name: _judged(trials) for name, trials in by_arm.items()}
-    higher = [_followed(rung, [judged[name] for name in rung.lower_sizes]) for rung in plan.higher]
-    return [*judged.values(), *higher]
+    return [_judged(trials, plan.study.summary) for trials in by_arm.values()]
 
 
-def _followed(rung: HigherRung, lower: list[Tuning]) -> Extrapolation:
-    if not all(tuning.best for tuning in lower):
-        return Extrapolation([], None, all(tuning.is_finished for tuning in lower), rung)
-    values = lower[-1].cell.tuned_values
-    for key in values:
-        if is_scalable([trial.cell.tuned_values[key] for trial in lower[-1].trials]):
-            bests = [_refined_best(tuning, key) for tuning in lower]
-            values[key] = extrapolated([*rung.lower_sizes.values()], bests, rung.size)
-    cell = at_values(rung.run.cell, tuple(listed_choice(*pair) for pair in values.items()))
-    return Extrapolation([], rung.plan_at(cell), True, rung)
-
-
-def _refined_best(tuning: Tuning, key: str) -> float:
-    """Along one option, with the others at their best."""
-    best = tuning.cell.tuned_values
-    along = (t for t in tuning.trials if t.cell.tuned_values | {key: best[key]} == best)
-    return refined({t.cell.tuned_values[key]: _score(t.result()) for t in along}, best[key])
-
-
-def _score(result: RunResult) -> float | None:
-    # A diverged trial may have scored well before it diverged.
-    return (
-        result.entries.get(result.deciding_score.summary_key) if result.status == "done" else None
-    )
-
-
-def _judged(trials: list[PlannedRun]) -> Tuning:
+def _judged(trials: list[PlannedRun], summary: Summary | None) -> Tuning:
     results = [trial.result() for trial in trials]
     if not all(result.has_ended for result in results) or any(map(changes, trials)):
         return Tuning(trials, None, is_finished=False)
     best, best_value = None, 0.0
     for trial, result in zip(trials, results, strict=True):
-        score, value = result.deciding_score, _score(result)
+        score = scores_of(result.entries, summary)[0]
+        # A diverged trial may have scored well before it diverged.
+        value = result.entries.get(score.summary_key) if result.status == "done" else None
         if value is not None and (best is None or score.beats(value, best_value)):
             best, best_value = trial, value
     return Tuning(trials, best, is_finished=True)

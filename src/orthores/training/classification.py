@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchmetrics.functional.classification import multiclass_accuracy
 
-from orthores.data.samplers import FILLER
+from orthores.data.plan import FILLER
 from orthores.errors import InputError
 from orthores.models.factory import create_model
 from orthores.residual.policy import Policy
@@ -51,8 +51,8 @@ class ImageClassifier(Task):
     """
 
     scores: tuple[Score, ...] = (
-        Score("acc1", "max", label="top-1 (%)", decimals=2, summary="best5"),
-        Score("acc5", "max", label="top-5 (%)", decimals=2, summary="best5"),
+        Score("acc1", "max", label="top-1 (%)", decimals=2),
+        Score("acc5", "max", label="top-5 (%)", decimals=2),
         Score("loss", "min"),
     )
     family: ClassVar[str | None] = None  # the first word of each arch that the class takes

@@ -14,7 +14,7 @@ from torchmetrics import Metric
 
 from orthores.compat import reduction_of
 from orthores.data.plain import SharedBatches
-from orthores.data.samplers import EvalSampler
+from orthores.data.plan import EvalSampler
 from orthores.errors import InputError, one_line
 from orthores.scores import Score
 from orthores.seeds import fixed_randomness

@@ -16,6 +16,7 @@ from orthores.residual.probe import StreamRecorder
 from orthores.residual.site import ResidualSite, find_sites, has_sites
 from orthores.residual.statistics import SHIPPED, Statistic, by_name
 from orthores.training.monitor import known_to_monitors, log_to_all
+from orthores.training.optimization import known_length
 from orthores.training.sharded import is_sharded
 from orthores.training.task import Task, fixed_inputs
 from orthores.training.tensorboard_pages import (
@@ -26,6 +27,7 @@ from orthores.training.tensorboard_pages import (
     note_averaging,
 )
 
+_POINTS, _LONGEST_INTERVAL = 40, 100
 _MAX_ENTRIES = 8  # of a vector that is logged entry by entry
 
 
@@ -38,7 +40,8 @@ class StreamMonitor(Callback):
 
     Args:
         enabled: False turns the logging off.
-        every_n_steps: The interval in optimizer steps. Step 0 and the last step are logged too.
+        every_n_steps: The interval in optimizer steps. The default is a fortieth of the run, and
+            at most 100. Step 0 and the last step are logged too.
         num_images: The examples in the fixed batch, which are spread over the validation split.
         statistics: Statistics to log beside the shipped ones: functions of (x, f, y) with one
             value for each token, or their import paths.
@@ -50,13 +53,13 @@ class StreamMonitor(Callback):
         self,
         *,
         enabled: bool = True,
-        every_n_steps: int = 100,
+        every_n_steps: int | None = None,
         num_images: int = 64,
         statistics: Sequence[str | Statistic] = (),
         inputs: Any = None,
     ) -> None:
         for name, value in ("every_n_steps", every_n_steps), ("num_images", num_images):
-            if value < 1:
+            if value is not None and value < 1:
                 raise InputError(f"stream.{name} must be 1 or more, not {value}")
         self.enabled, self.every_n_steps, self.num_images = enabled, every_n_steps, num_images
         self.statistics = by_name([*SHIPPED, *by_name(statistics).values()])
@@ -73,6 +76,7 @@ class StreamMonitor(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._logged_step = trainer.global_step or None  # a resumed run has logged its past
         self._at_epoch_end = {}
+        self._interval = self.every_n_steps or _default_interval(trainer, pl_module)
         if trainer.global_step == 0:
             self._marks = TransitionMarks()
         if not self.enabled:
@@ -92,7 +96,7 @@ class StreamMonitor(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if trainer.global_step % self.every_n_steps == 0:
+        if trainer.global_step % self._interval == 0:
             self._log(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -131,6 +135,12 @@ class StreamMonitor(Callback):
             for call, statistics in measured.items()
             for statistic, value in (statistics | learned.get(call, {})).items()
         }
+
+
+def _default_interval(trainer: Trainer, module: LightningModule) -> int:
+    length = module.run_length if isinstance(module, Task) else None
+    steps = length.steps if length else known_length(trainer)["total_steps"]
+    return min(max(steps // _POINTS, 1), _LONGEST_INTERVAL) if steps else _LONGEST_INTERVAL
 
 
 def _learned_values(site: ResidualSite) -> dict[str, float]:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -148,7 +149,9 @@ class TransitionMarks:
             site: find_transition(list(c), list(c.values())) for site, c in self._norms.items()
         }
         self._draw(
-            trainer, {site: at for site, at in points.items() if at or self._shown.get(site)}
+            trainer,
+            {site: at for site, at in points.items() if at or self._shown.get(site)},
+            is_final=True,
         )
         rows = ["| Site | Step | Squared norm | Fall after it |", "|---|---|---|---|"]
         for site, at in points.items():
@@ -160,12 +163,17 @@ class TransitionMarks:
             board.experiment.close()
         return points
 
-    def _draw(self, trainer: Trainer, points: Mapping[str, Transition | None]) -> None:
+    def _draw(
+        self, trainer: Trainer, points: Mapping[str, Transition | None], is_final: bool = False
+    ) -> None:
         by_step: dict[int, dict[str, float]] = defaultdict(dict)
         for site, point in points.items():
             # A withdrawn mark shrinks to the curve's first point.
             step, value = _place(point) or (0, next(iter(self._norms[site].values())))
-            by_step[0][f"{MARK}/{site}"] = by_step[step][f"{MARK}/{site}"] = value
+            # TensorBoard cuts a chart's highest twentieth off, unless as many points lie there.
+            count = len(self._norms[site]) if is_final else 2
+            for at in np.linspace(0, step, max(count, 2)).astype(int).tolist():
+                by_step[at][f"{MARK}/{site}"] = value
         for board in tensorboards(trainer):
             for step in sorted(by_step):
                 board.log_metrics(by_step[step], step)

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from orthores.data.images.augment.crops import CropDraws
 from orthores.data.images.augment.pipeline import Augmentation
-from orthores.data.samplers import FILLER, TrainRequest
+from orthores.data.plan import FILLER, TrainRequest
 from orthores.formats.images.decoding import fit_square, to_pixels
 from orthores.formats.images.splits import ImageArray, Split
 from orthores.seeds import seeded_generator

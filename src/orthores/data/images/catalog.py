@@ -1,15 +1,29 @@
-"""From the splits that a set ships to the train, val and test splits of a run."""
+"""From the splits that a set ships to those of a run, and the keys that know its images again."""
 
 import hashlib
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+import numpy as np
+from tqdm import tqdm
 
 from orthores.data.images.options import ImageOptions
 from orthores.errors import InputError
-from orthores.formats.images.splits import Split, SplitReaders, hold_out, take_subset
+from orthores.formats.cache import as_keys, cached_index, index_path, key_of
+from orthores.formats.images.splits import (
+    ImageArray,
+    ImageSource,
+    Split,
+    SplitReaders,
+    hold_out,
+    take_subset,
+)
+from orthores.formats.images.tabled import image_id
 
 _DRAWING_OPTIONS = ("holdout", "val_fraction", "split_seed", "subset")
+_MAX_STAMPED_FILES = 50_000  # more are watched through their folders alone
 
 
 @dataclass(frozen=True)
@@ -75,3 +89,27 @@ def describe_training_split(shipped: Catalog, options: ImageOptions) -> dict[str
         "held_out_val": set(shipped.splits) == {"train"},
         **drawing,
     }
+
+
+def keys_of(images: ImageSource, cache: Path, *, by_name: bool) -> np.ndarray:
+    """A row of keys for each image. A published set's files can go `by_name`, and stay unread."""
+    if isinstance(images, ImageArray):
+        return images.keys
+    if by_name and (names := getattr(images, "names", None)):
+        return as_keys(key_of(image_id(name).encode(errors="replace")) for name in names)[:, None]
+    quick_stamp = len(images) > _MAX_STAMPED_FILES and getattr(images, "listing_stamp", None)
+    stamp = quick_stamp or images.stamp()
+    # Named for a sample, so that a changed set often replaces its old entry.
+    path = index_path(cache, "keys", images.content_digest)
+    return cached_index(path, stamp, lambda: {"found": _read_keys(images)})["found"][:, None]
+
+
+def _read_keys(images: ImageSource) -> np.ndarray:
+    def key(index: int) -> bytes:
+        try:
+            return images.key(index)
+        except InputError as error:  # it is reported where the image is needed
+            return key_of(str(error).encode(errors="replace"))
+
+    indices = tqdm(range(len(images)), desc="Looking for copies", delay=2, disable=None)
+    return as_keys(map(key, indices))

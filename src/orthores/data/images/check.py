@@ -17,8 +17,7 @@ from tqdm import tqdm
 from orthores.data.batch_loader import BatchLoader, spare_cores
 from orthores.data.images.catalog import Catalog
 from orthores.data.images.datamodule import ImageDataModule
-from orthores.data.plan import BatchPlan
-from orthores.data.samplers import EvalSampler, TrainSampler
+from orthores.data.plan import BatchPlan, EvalSampler, TrainSampler
 from orthores.data.summary import DataCheck
 from orthores.errors import InputError
 from orthores.formats.images.splits import ImageArray, Split

@@ -14,13 +14,17 @@ from torch.utils.data import Dataset
 from orthores.data.base import DataModule, no_test_split, nothing_to_score, splits_of
 from orthores.data.images.augment.pipeline import augment_batch
 from orthores.data.images.batches import EvalBatch, EvalBatches, TrainBatch, TrainBatches
-from orthores.data.images.catalog import Catalog, describe_training_split, divide, read_shipped
-from orthores.data.images.keys import keys_of
+from orthores.data.images.catalog import (
+    Catalog,
+    describe_training_split,
+    divide,
+    keys_of,
+    read_shipped,
+)
 from orthores.data.images.options import ImageOptions
 from orthores.data.images.preprocessing import RESIZE_RULE, normalize, resize, stored_decoding
 from orthores.data.plan import require, require_numbers
-from orthores.data.seen import History, Seen, among
-from orthores.data.summary import DataSummary, TrainedOn
+from orthores.data.summary import DataSummary, History, Seen, TrainedOn, among
 from orthores.errors import InputError
 from orthores.formats.cache import cache_folder, key_of
 from orthores.formats.images.depth import describe_collapse, is_deep
@@ -155,8 +159,9 @@ class ImageDataModule(DataModule):
             self._training_split = describe_training_split(decoded, options)
         if not (self.is_published or self.official_counts or self._scored):
             history = self._own_history()
-            for name in self._splits.keys() - {"train"}:
-                self.notes += self._leave_out(name, history)
+            for name in SPLITS[1:]:
+                if name in self._splits:
+                    self.notes += self._leave_out(name, history)
 
     def _use_splits(self, splits: dict[str, Split]) -> None:
         count, seed = self.options.val_subset, self.options.split_seed

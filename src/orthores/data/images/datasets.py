@@ -11,7 +11,7 @@ import numpy as np
 from orthores.data.images.catalog import Catalog
 from orthores.data.images.datamodule import ImageDataModule
 from orthores.errors import InputError
-from orthores.formats.download import Download
+from orthores.formats.download import Download, NotDownloaded
 from orthores.formats.images import imagenet
 from orthores.formats.images.cifar import CIFAR10_FORMAT, CIFAR100_FORMAT, CifarFormat
 from orthores.formats.images.folders import find_class_folders
@@ -89,7 +89,8 @@ class _PublishedDataModule(ImageDataModule):
             )
             if self._download:
                 advice = f"set data.download to true, or {self._download.advice(root)}"
-            raise InputError(f"data.root: {root} {problem}; {advice}")
+            error = NotDownloaded if self._download else InputError
+            raise error(f"data.root: {root} {problem}; {advice}")
         return readers
 
     def _inspect(self, shipped: Catalog) -> None:

@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 
 from orthores.data.base import DataModule, no_test_split, splits_of
-from orthores.data.plan import is_number, require, require_count
-from orthores.data.samplers import computed_order, spread_indices
-from orthores.data.seen import NO_KEYS, USES, History, Seen
-from orthores.data.summary import DataCheck, DataSummary, TrainedOn
+from orthores.data.plan import computed_order, is_number, require, require_count, spread_indices
+from orthores.data.summary import NO_KEYS, USES, DataCheck, DataSummary, History, Seen, TrainedOn
 from orthores.data.text.overlap import not_in, overlap_of, passages_of, shared_fraction
 from orthores.data.text.windows import ScoringWindows, TrainingWindows
 from orthores.errors import InputError

@@ -12,13 +12,12 @@ import numpy as np
 import torch
 
 from orthores.data.base import nothing_to_score
-from orthores.data.seen import among
-from orthores.data.summary import DataSummary
+from orthores.data.summary import DataSummary, among
 from orthores.data.text.datamodule import WindowDataModule
 from orthores.data.text.overlap import documents_in, whole_documents_in, without_documents
 from orthores.errors import InputError
 from orthores.formats.cache import cache_folder, entry_name, key_of, sole_writer
-from orthores.formats.download import Download
+from orthores.formats.download import Download, NotDownloaded
 from orthores.formats.files import listed
 from orthores.formats.tables import UTF_8, open_text, require_encoding
 from orthores.formats.text.documents import TABLES, Reading, Text, TextFile, kind_of
@@ -241,7 +240,8 @@ class ShakespeareDataModule(TextDataModule):
         path = folder / self.source.filename
         if not path.exists():
             if not self.download:
-                raise InputError(f"data.root: the text is not here; {self.source.advice(folder)}")
+                advice = self.source.advice(folder)
+                raise NotDownloaded(f"data.root: the text is not here; {advice}")
             self.source.fetch_into(folder)
         return {"train": [path]}
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from orthores.data.samplers import spread_indices
-from orthores.data.seen import NO_KEYS, KeySet, Passages
+from orthores.data.plan import spread_indices
+from orthores.data.summary import NO_KEYS, KeySet, Passages
 from orthores.formats.cache import Index, cached_index, entry_name, index_path
 from orthores.formats.files import stamp_files
 from orthores.formats.text.token_cache import Tokenised

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from orthores.data.samplers import TrainRequest
+from orthores.data.plan import TrainRequest
 from orthores.formats.text.tokens import Tokens
 from orthores.seeds import derive_seed
 
@@ -56,6 +56,7 @@ class ScoringWindows(Dataset[tuple[Tensor, ...]]):
     context: int
     token_bytes: np.ndarray | None
     start: int | None = None
+    trims: bool = False  # a batch of the last window alone then has no padding
 
     def __len__(self) -> int:
         return -(-(len(self.tokens) - 1) // self.context)
@@ -63,6 +64,8 @@ class ScoringWindows(Dataset[tuple[Tensor, ...]]):
     def __getitem__(self, indices: np.ndarray) -> tuple[Tensor, ...]:
         starts = np.where(indices < 0, len(self), indices) * self.context  # filler has no targets
         rows = self.tokens.windows(starts.tolist(), self.context + 1, padding=NO_TARGET)
+        if self.trims:
+            rows = rows[:, : len(self.tokens) - starts.min()]
         batch = [_opened(rows, self.start)[:, :-1].clip(min=0), rows[:, 1:].copy()]
         if self.token_bytes is not None:
             batch.append(np.where(batch[1] < 0, 0, self.token_bytes[batch[1].clip(min=0)]))

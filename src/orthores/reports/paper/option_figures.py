@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import scipy
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
-from scipy import stats
 
 from orthores.reports import style
 from orthores.reports.comparison import Arm, Group, differing_keys
@@ -139,5 +139,5 @@ def pearson(x: Sequence[float], y: Sequence[float]) -> tuple[float, float] | Non
     """r and its two-sided p. None for fewer than three points or a constant."""
     if len(x) < 3 or len(set(x)) < 2 or len(set(y)) < 2:
         return None
-    result = stats.pearsonr(x, y)
+    result = scipy.stats.pearsonr(x, y)
     return float(result.statistic), float(result.pvalue)

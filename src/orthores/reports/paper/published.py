@@ -124,7 +124,7 @@ def published_scores(comparison: Comparison) -> dict[str, Published]:
     for group, arm in comparison.arms():
         values = {
             published_score(run.settings, rate_varies=len(rates[_family(arm.settings)]) > 1)
-            if run.result.get("data_complete")
+            if run.result.get("data_complete") and run.scores[0].summary == "best5"
             else None
             for run in arm.started
         }

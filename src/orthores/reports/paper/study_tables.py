@@ -53,7 +53,7 @@ def _pivot(
         row = rows.setdefault(repr(lead), dict(lead))
         score, left_out = summary_cell(arm, arm.score), not_counted(arm)
         text = f"{score.text} (n = {len(arm.done)}{left_out and '; '}{left_out})"
-        row[column] = Value(text, score.parts | {"n": len(arm.done), "planned": len(arm.runs)})
+        row[column] = Value(text, {**score.parts} | {"n": len(arm.done), "planned": len(arm.runs)})
         row[f"{column}, published"] = published_cell(published.get(group.label(arm)))
     return Table(name, title, score_note(scores), list(rows.values()))
 
