@@ -31,7 +31,7 @@ def test_a_recipe_trains_to_its_pinned_numbers(name, tmp_path, monkeypatch):
     then, run = PINNED[name], tmp_path / "run"
     root = then["data"] and write_tiny_dataset(then["data"], tmp_path / "data")
     args = re.split(r" (?=--)", then["args"].replace("DATA", str(root)))
-    fit(run, *args, "--trainer.accelerator=cpu", "--stream.every_n_steps=100")
+    fit(run, "--stream.every_n_steps=100", *args, "--trainer.accelerator=cpu")
     curves = tables_of(run)
     for tag, values in then["curves"].items():
         assert [value for _, value in curves[tag]] == pytest.approx(values, rel=1e-4), tag

@@ -288,3 +288,29 @@ def test_from_python_it_prints_none_of_lightnings_banners(tmp_path, caplog, monk
     with caplog.at_level(logging.INFO, log.name):
         inspected(vit(Linear()), tmp_path)
         assert not caplog.records and log.level == logging.INFO
+
+
+def test_the_padding_of_the_last_window_is_in_no_statistic(tmp_path):
+    text = prose(2000).encode()[:1700]
+    (tmp_path / "book.txt").write_bytes(text)
+    data = {"data.name": "text", "data.root": tmp_path / "book.txt", "data.context": 64}
+    short = {"trainer.max_steps": 20, "trainer.val_check_interval": 20, "data.batch_size": 4}
+    size = {"model.width": 16, "model.depth": 1, "model.heads": 2, "data.val_fraction": 0.1}
+    fit(tmp_path / "run", "--config=configs/quickstart_text.yaml", *flags(data | short | size))
+    shown = by_site(orthores.inspect(tmp_path / "run/checkpoints/last.ckpt"))["effective_rank"]
+
+    net, streams = orthores.load(tmp_path / "run/checkpoints/last.ckpt"), []
+    site = orthores.find_sites(net)[-1]
+    site.register_forward_pre_hook(lambda _, args: streams.append(args[0][0].detach()))
+    for window in torch.tensor(list(text[1530:-1])).split(64):
+        net(window[None])
+    shares = torch.linalg.eigvalsh(torch.cat(streams).double().T.cov()).clamp(min=1e-30)
+    rank = torch.special.entr(shares / shares.sum()).sum().exp().item()
+    assert shown[site.info.name] == pytest.approx(rank, rel=0.01)
+
+
+def test_several_runs_are_inspected_side_by_side(tmp_path):
+    for policy in "Linear", "Orthogonal":
+        fit(tmp_path / policy, *VIT, f"--model.policy={policy}")
+    table = orthores.inspect(tmp_path / "Linear", tmp_path / "Orthogonal", max_examples=8)
+    assert list(table["arm"].unique()) == ["Linear", "Orthogonal"]

@@ -136,7 +136,8 @@ def test_a_continued_run_keeps_its_wandb_id(tmp_path):
     quiet = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     assert status_of(start(*command, MISHAP="step 5 SIGTERM", **quiet)) == 143
     assert status_of(start(*command, **quiet)) == 0
-    ids = [path.name.rpartition("-")[2] for path in tmp_path.glob("wandb/offline-run-*")]
+    # A second folder within the same second gets a number after the id.
+    ids = [path.name.split("-")[3] for path in tmp_path.glob("wandb/offline-run-*")]
     assert ids == [checkpoint_of(tmp_path / "run")["orthores"]["wandb_id"]] * 2
 
 

@@ -8,6 +8,7 @@ import traceback
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -147,6 +148,7 @@ def _installed():
         "is_current_stream_capturing": False,
         "current_device": 0,
         "get_device_capability": (9, 0),
+        "get_device_properties": SimpleNamespace(uuid="stand-in"),
         "get_device_name": "a stand-in",
         "get_rng_state": None,
         "get_rng_state_all": [],

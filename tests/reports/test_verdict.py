@@ -1,17 +1,20 @@
 """A verdict says only what the runs support, in the page, verdict.json and Python alike."""
 
 import json
+import re
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
 from orthores import InputError, load_runs
+from orthores.cli import main
 from orthores.reports import draw_figure, write_report
 from orthores.reports.discovery import read_comparison
 from orthores.reports.verdict import verdicts
 from orthores.storage.run_folder import RunFolder
-from tests.commands import output
+from tests.commands import VIT, fit, last, output
 from tests.reports.synthetic import vit_sites, write_manifest, write_run
 from tests.reports.test_scores import scores
 
@@ -47,7 +50,7 @@ def test_the_last_validation_stands_unless_another_is_asked_for(tmp_path, capsys
     write_run(tmp_path / "run", score=93.31)
     last, best = (output(capsys, "table", tmp_path, *flag) for flag in ([], ["--summary=best"]))
     assert "93.31" in last and "best" not in last
-    assert "94.31" in best and "best validation" in best
+    assert "94.31" in best and "best validation," in best
 
 
 def test_a_longer_run_is_not_credited_to_the_rule(tmp_path):
@@ -113,3 +116,35 @@ def test_a_figure_that_cannot_be_saved_fails_the_report(tmp_path):
     (tmp_path / "report/figure3.pdf").mkdir(parents=True)
     with pytest.raises(InputError, match="cannot write the report"):
         write_report(tmp_path)
+
+
+def test_a_trial_test_leaves_the_whole_one_in_place(tmp_path):
+    fit(tmp_path / "run", *VIT, "--data.holdout=0.1")
+    command = ["test", f"--ckpt_path={last(tmp_path / 'run')}"]
+    assert main(command) == 0
+    stored = {path: path.read_bytes() for path in tmp_path.glob("run/evaluations/*")}
+    assert main([*command, "--trainer.fast_dev_run=true"]) == 0
+    assert stored and stored == {p: p.read_bytes() for p in tmp_path.glob("run/evaluations/*")}
+
+
+def test_a_short_run_has_enough_points_for_figure_3(tmp_path):
+    size = ["--model.arch=vit_nano", "--model.width=24", "--model.depth=1", "--model.heads=2"]
+    data = ["--data.name=digits", "--data.batch_size=64", "--data.num_workers=0"]
+    fit(tmp_path / "run", *size, *data, "--trainer.max_epochs=2", "--trainer.accelerator=cpu")
+    assert load_runs(tmp_path).stream["step"].nunique() >= 20
+
+
+def test_a_table_and_a_figure_show_the_test_split(tmp_path, capsys):
+    tested = {}
+    for policy in "Linear", "Orthogonal":
+        run = tmp_path / policy
+        fit(run, *VIT, "--data.holdout=0.1", f"--model.policy={policy}")
+        said = output(capsys, "test", f"--ckpt_path={last(run)}")
+        tested[policy] = float(re.search(r"test_loss +(\S+)", said)[1])
+    chosen = ["--split=test", "--score=loss"]
+    output(capsys, "table", tmp_path, *chosen, f"--out={tmp_path}/table.csv")
+    rows = pd.read_csv(tmp_path / "table.csv")
+    assert list(rows.iloc[:, 1]) == pytest.approx(list(tested.values()), abs=1e-5)
+    figure = draw_figure(tmp_path, "differences", split="test", score="loss")
+    gap = tested["Orthogonal"] - tested["Linear"]
+    assert figure.axes[0].lines[-1].get_xdata()[0] == pytest.approx(gap, abs=1e-5)

@@ -258,9 +258,7 @@ def test_an_edit_to_my_rule_retrains_my_arm_alone(project, losses):
     (new,) = project.folder.glob("out/mine/seed_0-code-*/")
     assert result_of(new)["val_loss"] == losses["new"]
     counted = pd.read_csv(project.folder / "out/report/runs.csv")
-    scores = [
-        result_of(run)["val_acc1_best5"] for run in (project.folder / "out/linear/seed_0", new)
-    ]
+    scores = [result_of(run)["val_acc1"] for run in (project.folder / "out/linear/seed_0", new)]
     assert list(counted["Score"]) == pytest.approx(scores)
     assert scores[1] != result_of(project.folder / "out/mine/seed_0")["val_acc1_best5"]
 

@@ -54,8 +54,8 @@ def test_a_stored_rule_has_its_parameters_and_its_step():
 
 def test_a_stored_tuned_sweep_keeps_its_choice():
     (row,) = score_table(read_comparison(SAMPLES / "tuned_sweep_v1")).rows
-    assert (row["Arm"], row["Tuned"], row["n"]) == ("linear", "optimizer.lr=0.01", 1)
-    assert row["Score"].parts["mean"] == pytest.approx(100 * (7 + 6) / 120)  # two validations
+    assert (row["Arm"], row["Tuned"], row["n"]) == ("linear", "optimizer.lr=0.01 (edge)", 1)
+    assert row["Score"].parts["mean"] == pytest.approx(100 * 6 / 60)  # the last validation
 
 
 def test_an_evaluation_opens_whole():

@@ -112,7 +112,7 @@ def test_a_dry_run_finds_what_is_missing(sweep, capsys, flags):
         (
             "grid: {budget.flops: [1e9, 2e9], size: {s: {trainer.max_steps: 1}}}",
             [],
-            "s would would overrule what",
+            "s would overrule the grid value",
         ),
         (
             "grid: {optimizer.eps: [1e-6], kind: {sgd: {optimizer: SGD}}}",
@@ -280,3 +280,17 @@ def test_another_device_batch_keeps_earlier_runs_and_is_named(sweep, launched, o
     comparison = read_comparison(out)
     assert launched == ["linear/seed_0"] and comparison.groups[0].arms[0].done
     assert "ran with another plan.device_batch" in comparison.all_warnings()[-1]
+
+
+def test_losses_under_two_tokenizers_are_not_tuned_between(sweep, study, capsys):
+    tune = "tune: {data.tokenizer: [bytes, characters]}\narms: {a: {model.policy: Linear}}"
+    study.write_text(f"base: configs/quickstart_text.yaml\n{tune}")
+    assert main(["sweep", str(study), "--dry_run"]) == 2
+    assert "so none is best" in capsys.readouterr().err
+
+
+def test_a_huge_ladder_is_counted_before_it_is_built(sweep, study, capsys):
+    names = ", ".join(f"n{index}: {{}}" for index in range(2000))
+    study.write_text(f"arms: {{{names}}}\nladder: {{{names}}}")
+    assert sweep("--dry_run") == 2
+    assert "4,000,000 runs is more than the limit" in capsys.readouterr().err

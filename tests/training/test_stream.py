@@ -81,7 +81,7 @@ def test_tensorboard_gets_every_statistic_and_a_vectors_spread(tmp_path):
     assert gate == pytest.approx([0, -0.1, 0.08, 0.0056**0.5], abs=1e-7)
     entries = [curve(events, f"policy_gate.{index}/only")[0] for index in range(3)]
     assert entries == pytest.approx([-0.1, 0.02, 0.08])
-    assert list(curve(events, "first_feature.cls/only")) == [0, 4]
+    assert list(curve(events, "first_feature.cls/only")) == [0, 1, 2, 3, 4]
 
     (config,) = events.Tensors("custom_scalars__config__")
     rows = Layout.FromString(config.tensor_proto.string_val[0]).category

@@ -110,7 +110,8 @@ def _caption(shown: list[tuple[Group, Arm]], score: Score, columns: Sequence[str
     )
     caption += f" on {sizes} examples, " if sizes else ", "
     if score.summary != "last":
-        caption += f"from each run's {SUMMARIES[score.summary]}, "
+        caption += f"from each run's {SUMMARIES[score.summary]} validation"
+        caption += "s, " if score.summary == "best5" else ", "
     if not {"score", "difference"} & {*columns}:
         caption = "The cost of each arm."
     elif counts == "1":

@@ -78,7 +78,8 @@ def write_comparison(comparison: Comparison, out: Path) -> Path:
         if lines := code_difference(comparison.versions):
             items.append(_save_code(lines, out))
         found = verdicts(comparison)
-        write_json(out / "verdict.json", [asdict(verdict) for verdict in found])
+        answers = [asdict(verdict) | {"sentence": verdict.sentence} for verdict in found]
+        write_json(out / "verdict.json", answers)
         write_text(page, _render(comparison, found, items))
         for stale in earlier - {name for item in items for name in item["files"]}:
             (out / stale).unlink(missing_ok=True)

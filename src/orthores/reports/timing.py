@@ -29,7 +29,7 @@ def drop_shared_times(runs: Sequence[StoredRun]) -> None:
         if any(launch.get("hardware", {}).get("is_shared") for launch in run.launches):
             run.drop_times()
         for span in _spans(run):
-            by_host[span.hardware["host"]].append(span)
+            by_host[span.hardware.get("host")].append(span)
     for spans in by_host.values():
         active: list[_Span] = []
         for span in sorted(spans, key=lambda span: span.start):
