@@ -59,6 +59,10 @@ class Arm:
         return {run.seed for run in self.runs if run.status == "diverged"}
 
     @property
+    def divergence(self) -> str:
+        return f"{self.name} diverged in {len(self.diverged)} of {len(self.runs)} seeds"
+
+    @property
     def at_edge(self) -> list[str]:
         """The tuned options whose best number is the smallest or the largest that was tried."""
         edges = []
@@ -333,7 +337,7 @@ def compare(group: Group, arm: Arm, score: Score | None) -> Difference | str:
         return "there is no other baseline"
     for one in arm, baseline:
         if one.diverged and not one.done:
-            return f"{one.name} diverged in {len(one.diverged)} of {len(one.runs)} seeds"
+            return one.divergence
         if not one.done or score is None:
             return f"no run of {one.name} has finished"
         if one.mixture:

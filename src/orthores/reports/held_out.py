@@ -51,9 +51,10 @@ def held_out_runs(run: StoredRun) -> dict[_Set, StoredRun]:
 
 def _repeats_a_validation(finding: Finding, run: StoredRun) -> bool:
     """Before format 2, `test` fell back on the validation split."""
-    loss, metrics = finding.values.get("loss"), run.metrics()
+    loss = finding.values.get("loss")
     if loss is None or finding.values.get("samples") != run.result.get("val_samples"):
         return False
+    metrics = run.metrics()
     return bool(np.isclose(metrics["value"][metrics["tag"] == "val/loss"], loss, rtol=1e-6).any())
 
 

@@ -69,7 +69,7 @@ def score_table(comparison: Comparison) -> Table:
     """Each arm's deciding score."""
     arms = [arm for _, arm in comparison.arms()]
     published, last = published_scores(comparison), _last_column(comparison)
-    units = dict.fromkeys(arm.example.unit for arm in arms if arm.started)
+    costs = _cost_rows(arms)
     is_tuned = any(arm.trials for arm in arms)
     rows: list[dict[str, Cell]] = [
         {
@@ -83,12 +83,11 @@ def score_table(comparison: Comparison) -> Table:
             "Measure": with_arrow(arm.score),
             **_score_cells(group, arm, arm.score, last),
             "Detectable": _detectable_cell(group, arm),
-            **{f"{unit.capitalize()}/s": _speed_cell(arm, unit) for unit in units},
-            **cost_cells(arm),
+            **cost,
             "Published": published_cell(published.get(group.label(arm))),
             "Not counted": not_counted(arm),
         }
-        for group, arm in comparison.arms()
+        for (group, arm), cost in zip(comparison.arms(), costs, strict=True)
     ]
     notes = [score_note(deciding_scores(arms)), difference_note(comparison.groups)]
     if any(row["Detectable"] for row in rows):
@@ -102,20 +101,26 @@ def score_table(comparison: Comparison) -> Table:
         notes.append(EDGE_NOTE)
     if published:
         notes.append(PUBLISHED_NOTE)
-    wide = (*_cost_columns(arms), "Trials", f"Δ {last.lower()}")
+    wide = (*{name for cost in costs for name in cost}, "Trials", f"Δ {last.lower()}")
     return Table("scores", "Scores", " ".join(notes), rows, wide)
 
 
 def cost_table(comparison: Comparison) -> Table:
-    columns = "Setting", "Arm", *_cost_columns([arm for _, arm in comparison.arms()])
-    rows = [{name: row[name] for name in columns} for row in score_table(comparison).rows]
+    costs = _cost_rows([arm for _, arm in comparison.arms()])
+    rows: list[dict[str, Cell]] = [
+        {"Setting": group.name, "Arm": arm.name, **cost}
+        for (group, arm), cost in zip(comparison.arms(), costs, strict=True)
+    ]
     caption = f"Mean ± standard deviation over finished runs. {_MEMORY_NOTE}"
     return Table("costs", "Costs", caption, rows)
 
 
-def _cost_columns(arms: list[Arm]) -> list[str]:
+def _cost_rows(arms: list[Arm]) -> list[dict[str, Cell]]:
     units = dict.fromkeys(arm.example.unit for arm in arms if arm.started)
-    return [*(f"{unit.capitalize()}/s" for unit in units), "Parameters", "FLOPs", *_COSTS]
+    return [
+        {**{f"{unit.capitalize()}/s": _speed_cell(arm, unit) for unit in units}, **cost_cells(arm)}
+        for arm in arms
+    ]
 
 
 def tuned_cell(arm: Arm) -> str:

@@ -55,9 +55,7 @@ def _verdict(group: Group, arm: Arm, baseline: Arm) -> Verdict:
     taken = "" if score.summary == "last" else f", by the {SUMMARIES[score.summary]} validation"
     taken += "s" * (score.summary == "best5")
     parts = [f"its {score.label} differs by {shown} over {seeds}{taken}", doubt]
-    for one in arm, baseline:
-        if one.diverged:
-            parts.append(f"{one.name} diverged in {len(one.diverged)} of {len(one.runs)} seeds")
+    parts += [one.divergence for one in (arm, baseline) if one.diverged]
     if at_edge := [one.name for one in (arm, baseline) if one.at_edge]:
         parts.append(f"the tuning of {' and '.join(at_edge)} ended at the edge of a list")
     low, high = found.interval or (None, None)
