@@ -7,7 +7,7 @@ import torch
 
 from orthores.models.cost import forward_flops
 from orthores.policies import HyperConnections, Linear
-from orthores.runs.hardware import peak_memory, reset_peak_memory
+from orthores.runs.hardware import peak_flops, peak_memory, reset_peak_memory
 from tests.commands import VIT, fit, output, tables_of, weights_of
 from tests.language.samples import TINY
 from tests.tiny import tiny_gpt, token_ids
@@ -39,6 +39,15 @@ def test_a_run_counts_its_flops_and_its_share_of_the_peak(tmp_path, monkeypatch)
     curves = tables_of(tmp_path)
     expected = curves["train/tokens_per_second"][0][1] / s * 3 * window / 10**9
     assert curves["train/share_of_peak"][0][1] == pytest.approx(expected)
+
+
+def test_a_card_has_a_peak_only_under_its_whole_name(monkeypatch):
+    peaks = {"A100-SXM4-80GB": 312e12, "H100 80GB HBM3": 989e12, "H100 NVL": 835e12, "A40": 150e12}
+    unlisted = "H100 PCIe", "RTX A4000", "GB200", "GeForce RTX 4090 Laptop GPU"
+    for name in *peaks, *unlisted, "A100-SXM4-40GB MIG 1g.5gb":
+        monkeypatch.setattr("torch.cuda.get_device_name", lambda _, name=name: f"NVIDIA {name}")
+        assert peak_flops(torch.device("cuda"), torch.bfloat16) == peaks.get(name)
+        assert peak_flops(torch.device("cuda"), torch.float32) is None
 
 
 def test_flops_are_counted_under_the_models_own_rule():

@@ -226,6 +226,24 @@ def test_a_layer_between_blocks_goes_with_the_next():
     assert [rate for name, rate in rates.items() if "weight" in name] == [1, 2, 4, 4, 8]
 
 
+class DefinedOutOfOrder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.unused = nn.Linear(2, 2), nn.Linear(2, 2)
+        self.blocks = nn.ModuleList(nn.TransformerEncoderLayer(2, 1, 2) for _ in range(2))
+        self.between, self.embedding = nn.Linear(2, 2), nn.Linear(2, 2)
+
+    def forward(self, x):
+        return self.head(self.blocks[0](self.between(self.blocks[1](self.embedding(x)))))
+
+
+def test_layers_decay_in_the_order_in_which_they_run():
+    net = orthores.retrofit(DefinedOutOfOrder(), Orthogonal(), torch.randn(3, 2, 2))
+    rates = setting(net, build(net, factory=partial(SGD, lr=8), layer_decay=0.5), "lr")
+    layers = "embedding", "blocks.1.linear1", "between", "blocks.0.linear1", "head", "unused"
+    assert [rates[f"{layer}.weight"] for layer in layers] == [1, 2, 4, 4, 8, 1]
+
+
 def test_blocks_that_are_not_modules_are_not_guessed():
     net = nn.Sequential(nn.Linear(2, 2), site(0), nn.Linear(2, 2), site(1))
     with pytest.raises(InputError, match=r"groups\.hidden\.in_blocks: cannot tell"):

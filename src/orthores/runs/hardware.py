@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.throughput import get_available_flops
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -40,6 +39,21 @@ _STRATEGIES = (
     "ddp_find_unused_parameters_true",
     "ddp_find_unused_parameters_false",
 )
+
+# Dense 16-bit TFLOP/s, by the whole name that the driver gives: a card's PCIe, laptop and MIG
+# variants are slower. The figures are torchtitan's, and NVIDIA's for the A40 and the GeForce cards.
+_PEAKS = {
+    r"A100[- ](SXM4-\d+GB|PCIE-\d+GB|80GB PCIe)": 312,
+    r"H100( 80GB HBM3)?|H200|GH200( \d+GB?)?( HBM3e?)?": 989,
+    "H100 NVL": 835,
+    "B200": 2250,
+    "L40S": 362,
+    "RTX A6000": 155,
+    "A40": 150,
+    "GeForce RTX 4090": 165,
+    "GeForce RTX 3090": 71,
+    "AMD Instinct MI300X": 1300,
+}
 
 _ANOTHER_BUILD = "install a build of torch that suits the GPU and its driver (see docs/doctor.md)"
 _PROCESS = Path("/proc/self")
@@ -252,9 +266,10 @@ def _driver_lists_gpus() -> bool:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> int | None:
-    """A card's FLOP/s without sparsity, if Lightning knows the card."""
-    with warnings.catch_warnings(action="ignore"):
-        return get_available_flops(device, dtype)
+    """A card's FLOP/s without sparsity, if it is listed and computes in 16 bits."""
+    name = device_name(device).removeprefix("NVIDIA ")
+    peaks = (peak * 10**12 for card, peak in _PEAKS.items() if re.fullmatch(card, name))
+    return next(peaks, None) if dtype in AUTOCAST.values() else None
 
 
 def reset_peak_memory(device: torch.device) -> None:

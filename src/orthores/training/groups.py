@@ -12,10 +12,14 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from orthores.compat import watching_operations
 from orthores.config.components import from_plain, import_object
 from orthores.data.plan import is_number
-from orthores.errors import InputError
+from orthores.errors import InputError, one_line
+from orthores.models.witness import input_outline
+from orthores.residual.probe import call_model, side_pass
 from orthores.residual.site import find_sites, policy_parameters, undecayed_parameters
+from orthores.retrofitting.values import stand_in, tensors_in
 
 DEFAULT = "default"  # the group of the parameters that no other group takes
 RULES = "rules"  # the part of a group that holds residual rules' parameters, without decay
@@ -282,23 +286,50 @@ def block_parameters(net: nn.Module) -> set[nn.Parameter]:
 def layers_of(net: nn.Module) -> tuple[list[str], dict[nn.Parameter, int]]:
     """The layers' names from the head down to the embedding, and each parameter's place in them.
 
-    A parameter outside the blocks is placed by the order in which the network defines it: before
-    all blocks it is embedding, between two it goes with the next, and after all it is head.
+    A parameter outside the blocks is placed by its first use: before all blocks it is embedding,
+    between two it goes with the next, and after all it is head. One that is never seen in use is
+    placed by the order in which the network defines it.
     """
     try:
         blocks = dict(reversed(find_blocks(net).items()))
+        orders = list(net.parameters()), _in_order_of_use(net)
     except InputError as error:
         raise InputError(f"layer_decay: {error}") from error
     names = ["head", *blocks, "embedding"]
-    depths = {
+    in_blocks = {
         parameter: depth
         for depth, block in enumerate(blocks.values(), start=1)
         for parameter in block.parameters()
     }
-    parameters = list(net.parameters())
-    first = next(position for position, parameter in enumerate(parameters) if parameter in depths)
-    depths |= dict.fromkeys(parameters[:first], len(names) - 1)
-    depth = 0
-    for parameter in reversed(parameters[first:]):
-        depth = depths.setdefault(parameter, depth)
+    depths = {}
+    for parameters in orders:
+        first = next((place for place, p in enumerate(parameters) if p in in_blocks), 0)
+        depths |= dict.fromkeys(parameters[:first], len(names) - 1)
+        depth = 0
+        for parameter in reversed(parameters[first:]):
+            depths[parameter] = depth = in_blocks.get(parameter, depth)
     return names, depths
+
+
+def _in_order_of_use(net: nn.Module) -> list[nn.Parameter]:
+    """The parameters that a pass reads, or none if the shapes of the input are unknown."""
+    parameters, outlined = dict(net.named_parameters()), input_outline(net)
+    # The network keeps their names, because it may be sharded by the next call.
+    known, used = vars(net).get("_order_of_use", ([], {}))
+    if outlined and known != list(parameters):
+        names, used = {parameter: name for name, parameter in parameters.items()}, {}
+
+        def note(operation: Any, args: Any, kwargs: Any, result: Any) -> None:
+            used.update({names[tensor]: None for tensor in tensors_in(args) if tensor in names})
+
+        example = stand_in(outlined, next(net.parameters()))
+        try:
+            with side_pass(net), watching_operations(note):
+                call_model(net, example)
+        except Exception as error:  # a network can reject its input in any way
+            raise InputError(
+                f"cannot tell in which order the layers of {type(net).__name__} run, since a "
+                f"made-up input fails with {one_line(error)}; give their rates with groups"
+            ) from error
+        vars(net)["_order_of_use"] = list(parameters), used
+    return [parameters[name] for name in used]
