@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from orthores.compat import watching_operations
@@ -301,7 +301,7 @@ def layers_of(net: nn.Module) -> tuple[list[str], dict[nn.Parameter, int]]:
         for depth, block in enumerate(blocks.values(), start=1)
         for parameter in block.parameters()
     }
-    depths = {}
+    depths: dict[nn.Parameter, int] = {}
     for parameters in orders:
         first = next((place for place, p in enumerate(parameters) if p in in_blocks), 0)
         depths |= dict.fromkeys(parameters[:first], len(names) - 1)
@@ -317,7 +317,8 @@ def _in_order_of_use(net: nn.Module) -> list[nn.Parameter]:
     # The network keeps their names, because it may be sharded by the next call.
     known, used = vars(net).get("_order_of_use", ([], {}))
     if outlined and known != list(parameters):
-        names, used = {parameter: name for name, parameter in parameters.items()}, {}
+        names: dict[Tensor, str] = {parameter: name for name, parameter in parameters.items()}
+        used = {}
 
         def note(operation: Any, args: Any, kwargs: Any, result: Any) -> None:
             used.update({names[tensor]: None for tensor in tensors_in(args) if tensor in names})
