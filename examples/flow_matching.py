@@ -100,10 +100,9 @@ class FlowMatching(Task):
         return x
 
     def on_train_end(self) -> None:
+        # Every rank samples, since each may hold only a shard of the network.
+        samples = self.eval().sample(torch.arange(self.num_classes, device=self.device).repeat(6))
         if self.trainer.is_global_zero:
-            samples = self.eval().sample(
-                torch.arange(self.num_classes, device=self.device).repeat(6)
-            )
             path = Path(self.trainer.default_root_dir) / "samples.png"
             save_image(
                 functional.interpolate(samples, scale_factor=6),

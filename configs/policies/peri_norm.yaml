@@ -1,3 +1,3 @@
-# x + RMSNorm(f) (arXiv 2502.02732). It drowns a GPT's embedding: see peri_norm_embedding.yaml.
+# x + RMSNorm(f), on an embedding that is normed too (arXiv 2502.02732)
 model:
   policy: PeriNorm

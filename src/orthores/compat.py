@@ -7,6 +7,8 @@ import atexit
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,6 +28,18 @@ def _replace(owner: Any, name: str, value: object) -> None:
 def require_transfer_hook(module_class: type) -> None:
     """A Task overrides this method. Without it, the override would never be called."""
     module_class._on_before_batch_transfer  # type: ignore[attr-defined]  # noqa: B018
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8 or torch.version.hip is not None
+    return device.type == "cpu" and _cpu_has_bf16()
+
+
+@cache
+def _cpu_has_bf16() -> bool:
+    cpu_info = Path("/proc/cpuinfo")
+    return cpu_info.exists() and "_bf16" in cpu_info.read_text()
 
 
 def in_functorch_transform() -> bool:
@@ -86,6 +100,13 @@ def as_under_ddp(model: nn.Module | None) -> AbstractContextManager[object]:
     return model._inside_ddp_forward() if is_wrapped else nullcontext()  # type: ignore[union-attr, operator]
 
 
+def rebuild_ddp(strategy: Any) -> None:
+    """DDP averages only the parameters that were trainable when it was built."""
+    strategy.model._remove_autograd_hooks()
+    strategy.model = strategy.lightning_module
+    strategy.configure_ddp()
+
+
 def allow_clipping(optimizer: Any) -> None:
     """Lightning raises on clipping for an optimizer that unscales float16 gradients by itself."""
     optimizer._step_supports_amp_scaling = False
@@ -100,6 +121,16 @@ def skipping_on_device(optimizer: Any) -> Iterator[None]:
         yield
     finally:
         optimizer._step_supports_amp_scaling = before
+
+
+def build_ddp_on_default_stream(strategy: Any) -> None:
+    """Lightning takes a side stream, on which every later backward pass would have to wait."""
+
+    def wrap(model: nn.Module) -> nn.Module:
+        devices = strategy.determine_ddp_device_ids()
+        return nn.parallel.DistributedDataParallel(model, devices, **strategy._ddp_kwargs)
+
+    _replace(strategy, "_setup_model", wrap)
 
 
 def leave_signals_alone(trainer: Any) -> None:

@@ -14,6 +14,7 @@ import torch._inductor.config
 from torch import Tensor, nn
 
 from orthores.errors import InputError
+from orthores.models.rule_cost import relative_cost
 from orthores.residual.installing import apply_policy, refuse_idle_switch
 from orthores.residual.policy import Policy, SiteInfo, walk
 from orthores.residual.rules.scheduled import Switch
@@ -134,8 +135,9 @@ def check_policy(
     width: int = 8,
     causal: bool = True,
     compile_backend: str = "aot_eager",
+    cost: bool = False,
 ) -> None:
-    """Raise an AssertionError that names the first way in which `policy` is broken.
+    """Raise an AssertionError that says how `policy` is broken, and how to mend it.
 
     It is tried on tokens and on feature maps for shapes, dtypes, a zero stream, finite gradients,
     a parameter that never gets a gradient, inputs changed in place, parameters shared between
@@ -148,6 +150,7 @@ def check_policy(
         width: The size of the feature axis.
         causal: False lets a token see later ones, in a rule that is not for language models.
         compile_backend: `inductor` also tries code generation, which is slower.
+        cost: Also print the time and the memory of a small ViT's step, over the linear rule's.
     """
     refusals = []
     checks = _CHECKS | {"compile": partial(_check_compile, backend=compile_backend)}
@@ -170,6 +173,9 @@ def check_policy(
                     check(sites)
     if len(refusals) == len(_LAYOUTS):
         raise AssertionError(f"{policy} fits neither layout: {refusals[0]}")
+    if cost:
+        time, memory = relative_cost(policy, depth)
+        print(f"A step takes {time:.2f}x the time and {memory:.2f}x the memory of a linear one.")
 
 
 @contextmanager
@@ -177,7 +183,9 @@ def _blamed(policy: Policy, layout: str, check: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise AssertionError(f"{policy} fails the {check} check on {layout}: {error}") from error
+        advice = f". {_ADVICE[check]}" if check in _ADVICE else ""
+        message = f"{policy} fails the {check} check on {layout}: {error}{advice}"
+        raise AssertionError(message) from error
 
 
 def _require(condition: object, fault: str) -> None:
@@ -357,4 +365,15 @@ _CHECKS: dict[str, Callable[[_Sites], None]] = {
     "learning": _check_learning,
     "state": _check_statelessness,
     "save and load": _check_reload,
+}
+
+
+_ADVICE = {
+    "shape and dtype": "Return a new tensor of the shape of x, and take the feature axis from "
+    "site.feature_dim. An Update casts its result with .to(x.dtype)",
+    "gradient": "Use every input and parameter without detach, and add an eps under each root",
+    "zero stream": "Add an eps to each norm that you divide by",
+    "learning": "Start one of two factors away from zero, or remove a parameter that cancels",
+    "save and load": "Keep each tensor in a parameter or a buffer, and each option in the policy",
+    "compile": "Choose with torch.where in place of an if on a tensor, and avoid item()",
 }

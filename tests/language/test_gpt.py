@@ -5,10 +5,13 @@ import math
 import pytest
 import torch
 import transformers
+from torch.nn import functional
 
 import orthores
 from orthores.errors import InputError
+from orthores.models.attention import attend
 from orthores.policies import Linear, Orthogonal
+from orthores.testing import disturb
 from tests.language.samples import as_gpt2_weights
 from tests.tiny import OVERLAYS
 
@@ -147,8 +150,38 @@ def test_a_bad_size(options, message):
 
 
 def test_xavier_scales_each_matrix_by_its_own_shape():
-    options = {"vocab_size": 50, "context": 8, "depth": 1, "kv_heads": 1, "xavier": True}
+    options = {"vocab_size": 50, "context": 8, "depth": 1, "kv_heads": 1, "init": "xavier"}
     block = orthores.create_model("gpt_nano", **options).blocks[0]
     queries, keys, _ = block.attn.qkv.weight.split([128, 32, 32])
     for weight in queries, keys, block.attn.proj.weight, block.mlp.fc2.weight:
         assert weight.std().item() == pytest.approx((2 / sum(weight.shape)) ** 0.5, rel=0.05)
+
+
+def test_smear_cap_and_squared_relu_follow_their_formulas():
+    options = {"vocab_size": 9, "context": 5, "width": 8, "depth": 1, "heads": 2, "smear": 2}
+    net = orthores.create_model("gpt_nano", **options, mlp="relu2", logit_cap=0.5).double()
+    disturb(net)
+    x, (first, second) = torch.randn(1, 5, 8).double(), net.smear.gains
+    torch.testing.assert_close(net.smear(x)[0, 3], x[0, 3] + first * x[0, 2] + second * x[0, 1])
+    torch.testing.assert_close(net.smear(x[:, :1]), x[:, :1])
+    torch.testing.assert_close(net.blocks[0].mlp.act(x), x.clamp(min=0) ** 2)
+    capped = net(torch.arange(5)[None])
+    net.logit_cap = None
+    torch.testing.assert_close(capped, 0.5 * (2 * net(torch.arange(5)[None])).tanh())
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("kv_heads", [4, 2])
+def test_attention_in_bf16_gives_the_values_and_gradients_of_float64(causal, kv_heads):
+    torch.manual_seed(0)
+    parts = [torch.randn(2, heads, 7, 8).bfloat16() for heads in (4, kv_heads, kv_heads)]
+    ours, exact = ([p.to(kind).requires_grad_() for p in parts] for kind in (torch.bfloat16, float))
+    found = attend(*ours, causal=causal)
+    expected = functional.scaled_dot_product_attention(*exact, is_causal=causal, enable_gqa=True)
+    for output, inputs in (found, ours), (expected, exact):
+        output.square().sum().backward(inputs=inputs)
+    for one, other in (
+        (found, expected),
+        *((a.grad, b.grad) for a, b in zip(ours, exact, strict=True)),
+    ):
+        assert (one - other).norm() < 0.02 * other.norm()

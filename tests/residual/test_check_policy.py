@@ -1,4 +1,6 @@
+import importlib
 import random
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -7,6 +9,7 @@ from torch import nn
 
 from orthores.policies import PerLayer, Policy, Switch, Update
 from orthores.testing import check_policy
+from tests.commands import ROOT
 from tests.tiny import BRANCH_OVERLAYS, OVERLAYS, images, tiny_model
 
 
@@ -39,9 +42,8 @@ SHARED = nn.Parameter(torch.ones(()))
 FAULTS = {
     "shape and dtype check on tokens: shape": lambda self, x, f: (x + f).mean(0),
     "shape and dtype check on feature maps": lambda self, x, f: x + f * torch.ones(8).to(x),
-    "dtype torch.float32": lambda self, x, f: x.float() + f,
     "in place": lambda self, x, f: x.add_(f),
-    "zero stream": lambda self, x, f: x + f / x.norm(),
+    "zero stream.* Add an eps": lambda self, x, f: x + f / x.norm(),
     "gradient of f is not finite": lambda self, x, f: x + (f - f).sqrt(),
     "f gets no gradient": lambda self, x, f: x + f.detach(),
     "share a parameter": lambda self, x, f: x + self.weight * f,
@@ -164,3 +166,12 @@ class BrokenAroundTheBranch(Policy):
 def test_it_catches_in_a_rule_that_runs_the_branch(message):
     with pytest.raises(AssertionError, match=message):
         check_policy(BrokenAroundTheBranch(message), depth=1)
+
+
+def test_the_readmes_rule_passes_and_its_cost_is_reported(tmp_path, monkeypatch, capsys):
+    source = re.search(r"```python\n(.*?class Half.*?)```", (ROOT / "README.md").read_text(), re.S)
+    (tmp_path / "readme_rule.py").write_text(source[1])
+    monkeypatch.syspath_prepend(tmp_path)
+    check_policy(importlib.import_module("readme_rule").Half(), depth=1, cost=True)
+    memory = re.search(r"x the time and (\S+)x the memory", capsys.readouterr().out)
+    assert 1 < float(memory[1]) < 1.3

@@ -16,8 +16,8 @@ from orthores import apply_policy
 from orthores.policies import Switch
 from orthores.residual.policy import arguments_of
 from orthores.runs import sharded_strategy
-from orthores.runs.sharded_strategy import ENTRYWISE, ShardedStrategy
-from orthores.training import Task
+from orthores.runs.sharded_strategy import SHARDABLE, ShardedStrategy
+from orthores.training import Muon, Task
 from orthores.training.groups import find_blocks
 from tests.commands import LOOPBACK, forked, free_port, status_of
 from tests.residual.test_contract import CASES, moved
@@ -25,7 +25,9 @@ from tests.tiny import ALL_OVERLAYS
 
 PLANTED = "blocks as units"
 TRIALS = [(arch, name, torch.optim.AdamW) for arch, name in CASES]
-TRIALS += [("gpt", "layer_scale", optimizer) for optimizer in ENTRYWISE[1:]]
+TRIALS += [
+    ("gpt", "layer_scale", optimizer) for optimizer in SHARDABLE[1:] if optimizer is not Muon
+]
 
 
 class Squares(Task):

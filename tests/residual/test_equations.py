@@ -24,8 +24,10 @@ from orthores.policies import (
     PeriNorm,
     PostNorm,
     SiteInfo,
+    Switch,
     Wiring,
 )
+from orthores.residual.rules.peri_norm import BranchNorm
 
 WIDTH, BLOCKS, STREAMS = 8, 3, 3
 X = torch.randn(2, 3, WIDTH, dtype=torch.double, generator=torch.Generator().manual_seed(0))
@@ -204,8 +206,8 @@ def attention_residuals(size):
 RULES = {
     "layer scale": (LayerScale, {}, layer_scale),
     "depth scale": (DepthScale, {"power": 0.7, "base_depth": 2}, depth_scale),
-    "peri norm": (PeriNorm, {}, peri_norm),
-    "normed embedding": (PeriNorm, {"norm_embedding": True}, peri_norm_with_embedding),
+    "branch norm": (BranchNorm, {}, peri_norm),
+    "peri norm": (PeriNorm, {}, peri_norm_with_embedding),
     "norm scale": (NormScale, {}, norm_scale),
     "post norm": (PostNorm, {}, post_norm(1)),
     "deep norm": (PostNorm, {"deep": True}, post_norm(6**0.25)),
@@ -287,7 +289,7 @@ def test_a_fade_moves_its_gate_in_a_straight_line(policy, gates):
         torch.testing.assert_close(chain.sites[0](x, f), expected)
 
 
-@pytest.mark.parametrize("policy", [LayerScale(), PeriNorm()])
+@pytest.mark.parametrize("policy", [LayerScale(), BranchNorm()])
 def test_feature_maps_are_treated_as_their_pixels(policy):
     tokens, maps = (
         policy.build(SiteInfo(name="a", block=0, kind="conv", width=WIDTH, feature_dim=dim))
@@ -357,18 +359,29 @@ def test_the_gated_residual_is_qwen4s():
 
 def test_peri_norm_is_gemma_2s():
     theirs = transformers_module("gemma2", "Gemma2RMSNorm")(WIDTH)
-    site = Chain(PeriNorm()).float().sites[0]
+    site = Chain(PeriNorm()).float().sites[1]
     theirs.load_state_dict({"weight": site.update.gain - 1})
     x, f = X.float()
     torch.testing.assert_close(site(x, f), x + theirs(f))
 
 
-@pytest.mark.parametrize(("normed", "low", "high"), [(None, 25, 45), (True, 0.9, 1.1)])
-def test_peri_norms_first_update_against_the_gpts_embedding(normed, low, high):
-    policy = PeriNorm(norm_embedding=normed)
+@pytest.mark.parametrize("policy", [PeriNorm(), Switch(step=1, before=PeriNorm())])
+def test_peri_norms_first_update_does_not_drown_the_embedding(policy):
     net = orthores.create_model("gpt_nano", vocab_size=16, context=16, depth=1, policy=policy)
-    ratios = []
-    site = orthores.find_sites(net)[0]
-    site.register_forward_hook(lambda _, xf, y: ratios.append((y - xf[0]).norm() / xf[0].norm()))
-    net(torch.arange(16)[None])
-    assert low < ratios[0] < high
+    orthores.advance(net, step=0)
+    streams, ids = [], torch.arange(16)
+    orthores.find_sites(net)[0].register_forward_hook(lambda _, xf, y: streams.append(y[0]))
+    net(ids[None])
+    embedding = net.token_embed(ids) + net.pos_embed(ids)
+    assert 0.6 < torch.cosine_similarity(streams[0], embedding).mean() < 0.8  # two equal parts
+
+
+@pytest.mark.parametrize(("deep", "gain"), [(False, 1), (True, 8**-0.25)])
+def test_post_norm_starts_from_xaviers_weights(deep, gain):
+    net = orthores.create_model(
+        "gpt_nano", vocab_size=16, context=16, depth=1, policy=PostNorm(deep=deep)
+    )
+    queries, _, values = net.blocks[0].attn.qkv.weight.chunk(3)
+    for weight, factor in (queries, 1), (values, gain), (net.blocks[0].mlp.fc2.weight, gain):
+        expected = factor * (2 / sum(weight.shape)) ** 0.5
+        assert weight.std().item() == pytest.approx(expected, rel=0.05)

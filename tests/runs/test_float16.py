@@ -12,6 +12,7 @@ from orthores.policies import Orthogonal
 from orthores.runs.hardware import LossScaler
 from orthores.training import ImageClassifier, TrainingMonitor
 from orthores.training.monitor import DivergedError
+from tests.commands import SHORT, experiment_of, flags, refusal
 from tests.tiny import images, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -50,3 +51,12 @@ def test_overflows_are_skipped_as_by_the_stock_scaler(optimizer):
 def test_overflows_without_end_are_a_divergence():
     with pytest.raises(DivergedError, match="at step 21"):
         train(LossScaler, partial(torch.optim.AdamW), overflowing=range(1, 25), steps=25)
+
+
+@pytest.mark.parametrize(("size", "precision"), [(8, "32-true"), (64, "bf16-mixed")])
+def test_auto_avoids_the_convolutions_that_a_cpu_gets_wrong(size, precision, monkeypatch, capsys):
+    monkeypatch.setattr("orthores.runs.hardware.has_native_bf16", lambda device: True)
+    options = [*flags(SHORT), "--model.arch=timm/test_resnet", f"--data.image_size={size}"]
+    assert experiment_of(*options, "--trainer.precision=auto").hardware.precision == precision
+    if precision == "32-true":
+        assert "wrong on so small" in refusal(capsys, "fit", *options, "--trainer.precision=bf16")

@@ -5,11 +5,11 @@ import shutil
 
 import numpy as np
 import pytest
+import timm
 import torch
 from functorch.compile import nop
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
-from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
 
 import orthores
@@ -17,13 +17,15 @@ from orthores.cli import main
 from orthores.errors import InputError
 from orthores.storage.checkpoint import read_checkpoint
 from orthores.storage.files import file_checksum
-from orthores.training import ImageClassifier
+from orthores.training import ImageClassifier, Task
 from tests.commands import (
     RESNET,
     ROOT,
+    SHORT,
     VIT,
     checkpoint_of,
     fit,
+    flags,
     last,
     output,
     refusal,
@@ -218,7 +220,7 @@ def test_under_bf16_the_stream_stays_float32(tmp_path):
 class FailsInBackward(ImageClassifier):
     """Its compiler fails on the third backward graph, as Triton can. It runs in its own process."""
 
-    def __init__(self, can_recover: bool = True, **options):
+    def __init__(self, **options):
         super().__init__(**options)
         graphs = []
 
@@ -230,19 +232,56 @@ class FailsInBackward(ImageClassifier):
 
         backend, compile = aot_autograd(fw_compiler=nop, bw_compiler=backward), torch.compile
         torch.compile = lambda function, **_: compile(function, backend=backend)
-        if not can_recover and hasattr(FSDPModule, "reset_iter_state"):
-            del FSDPModule.reset_iter_state
 
 
-def test_after_a_failed_compile_every_weight_trains_or_the_run_stops(runs, tmp_path):
+def test_a_failed_compile_stops_the_run(tmp_path):
     options = [*IMAGES, f"--task={__name__}.FailsInBackward", "--model.compile=true"]
-    log = tmp_path / "log"
-    assert sharded(tmp_path / "stops", *options, "--task.can_recover=false", log=log) == [2, 2]
-    assert "add --model.compile false" in log.read_text()
-    if hasattr(FSDPModule, "reset_iter_state"):
-        assert sharded(tmp_path / "eager", *options, log=log) == [0, 0]
-        assert "training without torch.compile" in log.read_text()
-        assert_close(tmp_path / "eager", runs[1], tolerance=0)
+    assert sharded(tmp_path / "run", *options, log=tmp_path / "log") == [2, 2]
+    assert "add --model.compile false" in (tmp_path / "log").read_text()
+
+
+def test_muon_gives_the_weights_of_one_process(tmp_path):
+    options = [*VIT, *SGD, "--config=configs/optimizers/muon.yaml", "--groups.hidden.lr=0.003"]
+    options += ["--groups.hidden.options.square_blocks=true"]
+    fit(tmp_path / "one", *options)
+    assert sharded(tmp_path / "two", *options) == [0, 0]
+    assert_close(tmp_path / "two", tmp_path / "one", tolerance=1e-3)  # it iterates in bf16
+
+
+class PlainLoss(Task):
+    def evaluate(self, batch):
+        return {"loss": functional.cross_entropy(self.net(batch[0]), batch[1], reduction="none")}
+
+    def loss(self, batch):
+        return self.evaluate(batch)["loss"].mean()
+
+
+def test_a_rank_without_examples_evaluates_a_real_one_and_counts_none(tmp_path):
+    options = [*VIT, *SGD, f"--task={__name__}.PlainLoss", "--data.val_subset=17"]
+    one = fit(tmp_path / "one", *options)
+    assert sharded(tmp_path / "two", *options) == [0, 0]
+    two = result_of(tmp_path / "two")
+    assert (two["val_samples"], two["val_loss"]) == (17, pytest.approx(one["val_loss"], abs=1e-5))
+
+
+def test_the_flow_matching_example_finishes(tmp_path):
+    options = ["--config=examples/flow_matching.yaml", "--model.depth=1", "--task.sampling_steps=2"]
+    options += ["--trainer.max_steps=2", "--schedule.warmup_steps=1", "--data.val_subset=8"]
+    options += ["--trainer.val_check_interval=2", "--data.batch_size=8", "--data.num_workers=0"]
+    assert sharded(tmp_path / "run", *options) == [0, 0]
+    assert (tmp_path / "run/samples.png").exists()
+
+
+def test_a_layer_that_reads_its_own_weights_is_measured_under_bf16(tmp_path):
+    """EVA-02 hands `qkv.weight` to a function, where no hook on that layer runs."""
+    options = [*flags(SHORT), "--model.arch=" + __name__ + ".Eva", "--trainer.precision=bf16-mixed"]
+    assert sharded(tmp_path / "run", *options, "--trainer.max_epochs=1") == [0, 0]
+
+
+class Eva(timm.models.Eva):
+    def __init__(self, num_classes: int):
+        sizes = {"img_size": 8, "patch_size": 4, "embed_dim": 16, "depth": 1, "num_heads": 2}
+        super().__init__(num_classes=num_classes, **sizes)
 
 
 class ReadsAWeight(ImageClassifier):
@@ -260,7 +299,7 @@ def test_a_weight_read_outside_its_layer_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("flag", "cause"),
     [
-        ("--config=configs/optimizers/muon.yaml", "with Muon, whose step on shards"),
+        ("--optimizer=Adafactor", "with Adafactor, whose step on shards"),
         ("--trainer.callbacks=lightning.pytorch.callbacks.WeightAveraging", "a whole copy"),
     ],
 )

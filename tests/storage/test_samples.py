@@ -64,3 +64,19 @@ def test_an_evaluation_opens_whole():
     assert (stored["command"], stored["checkpoint"], stored["run_steps"]) == (["test"], "last", 2)
     assert [score.name for score in finding.scores] == ["acc1", "acc5", "loss"]
     assert finding.values == {"samples": 8, "loss": 2.2616255283355713, "acc1": 12.5, "acc5": 62.5}
+
+
+@pytest.mark.parametrize("name", ["plain", "normed"])
+def test_a_stored_peri_norm_keeps_its_function_and_its_run(name, tmp_path):
+    """The plain one did not norm its embedding, and its GPT started from Xavier's weights."""
+    sample = TEXT.parent / "peri_norm_v1"
+    folder = shutil.copytree(sample / name, tmp_path / name)
+    logits = orthores.load(folder / "checkpoints/last.ckpt")(torch.arange(8)[None])[0, -1, :6]
+    expected = json.loads((sample / "expected.json").read_text())[name]
+    assert logits.tolist() == pytest.approx(expected, abs=1e-6)
+    command = [f"--config={folder}/config.yaml", f"--data.root={TEXT}/text.txt"]
+    longer = fit(
+        folder, *command, "--new_if_edited=false", "--extend=true", "--trainer.max_steps=4"
+    )
+    assert json.loads((folder / "launches.json").read_text())[-1]["from_step"] == 3
+    assert longer["settings"]["model.init"] == ("xavier" if name == "plain" else "default")

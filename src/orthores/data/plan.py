@@ -243,8 +243,8 @@ class TrainSampler:
 class EvalSampler:
     """One rank's share of a split. Every rank gets as many batches, or the others would wait.
 
-    With `even` they also get as many rows, the last of them maybe filler. Without it, filler only
-    stands in for a batch that would be empty.
+    With `even` they also get as many rows, the last of them maybe filler. Without it, the first
+    example stands in for a batch that would be empty, and `is_filler` says not to count it.
     """
 
     size: int
@@ -262,7 +262,8 @@ class EvalSampler:
             places = np.arange(start, min(start + self.device_batch, share))
             rows = places * self.world_size + self.rank
             rows[rows >= self.size] = FILLER
-            yield rows if self.even or len(rows) == 1 else rows[rows != FILLER]
+            real = rows[rows != FILLER]
+            yield rows if self.even else real if len(real) else np.zeros(1, rows.dtype)
 
     def is_filler(self, batch_index: int) -> bool:
         return batch_index * self.device_batch * self.world_size + self.rank >= self.size

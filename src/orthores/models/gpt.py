@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from orthores.errors import InputError, require_choice, require_positive, require_rate
+from orthores.models.attention import attend
 from orthores.residual.installing import apply_policy
 from orthores.residual.policy import Policy, SiteInfo
 from orthores.residual.site import ResidualSite
@@ -62,10 +63,7 @@ class _Attention(nn.Module):
             q, k = self.q_norm(q.type_as(x)), self.k_norm(k.type_as(x))
         if rotation is not None:
             q, k = _rotate(q, rotation), _rotate(k, rotation)
-        dropout = self.drop.p if self.training else 0.0
-        y = functional.scaled_dot_product_attention(
-            q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=k.shape[1] < q.shape[1]
-        )
+        y = attend(q, k, v, causal=True, dropout=self.drop.p if self.training else 0.0)
         return self.drop(self.proj(y.transpose(1, 2).flatten(2)))
 
 
@@ -75,12 +73,39 @@ class _SwiGLU(nn.Module):
         return functional.silu(gate) * value
 
 
+class _SquaredReLU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        positive = functional.relu(x)
+        return positive * positive  # `square` would be widened to float32 under a GPU's autocast
+
+
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "gelu": nn.GELU,
+    "gelu_tanh": partial(nn.GELU, "tanh"),
+    "swiglu": _SwiGLU,
+    "relu2": _SquaredReLU,
+}
+
+
+class _Smear(nn.Module):
+    def __init__(self, tokens: int, width: int) -> None:
+        super().__init__()
+        self.gains = nn.ParameterList(torch.zeros(width) for _ in range(tokens))
+
+    def forward(self, x: Tensor) -> Tensor:
+        smeared = x
+        for back, gain in enumerate(self.gains, start=1):
+            earlier = functional.pad(x, (0, 0, back, 0))[:, :-back]
+            smeared = smeared.addcmul(gain, earlier)
+        return smeared
+
+
 class _Mlp(nn.Module):
     def __init__(self, width: int, hidden: int, kind: str, bias: bool, dropout: float) -> None:
         super().__init__()
         gated = kind == "swiglu"
         self.fc1 = nn.Linear(width, 2 * hidden if gated else hidden, bias)
-        self.act = _SwiGLU() if gated else nn.GELU("tanh" if kind == "gelu_tanh" else "none")
+        self.act = _ACTIVATIONS[kind]()
         self.fc2 = nn.Linear(hidden, width, bias)
         self.drop = nn.Dropout(dropout)
 
@@ -104,9 +129,10 @@ class _Block(nn.Module):
         return self.mlp_residual.run(state, self.norm2, self.mlp)
 
     def branches(self) -> list[Branch]:
-        values = self.attn.qkv.weight.split(self.attn.widths)[2]
+        *queries_and_keys, values = self.attn.qkv.weight.split(self.attn.widths)
+        value_weights = [values, self.attn.proj.weight]
         return [
-            Branch(self.attn_residual, self.norm1, [values, self.attn.proj.weight]),
+            Branch(self.attn_residual, self.norm1, value_weights, queries_and_keys),
             Branch(self.mlp_residual, self.norm2, [self.mlp.fc1.weight, self.mlp.fc2.weight]),
         ]
 
@@ -123,7 +149,8 @@ class GPT(nn.Module):
         policy: The residual rule.
         positions: An embedding for each position, or a rotation of the queries and keys.
         norm: LayerNorm or RMSNorm.
-        mlp: The activation: exact GELU, GPT-2's approximation of it, or SwiGLU.
+        mlp: The activation: exact GELU, GPT-2's approximation of it, SwiGLU, or the squared
+            ReLU of So et al. (arXiv 2109.08668).
         mlp_width: The MLP's hidden size. Null gives 4 x width, or about 8/3 x width for SwiGLU,
             which then has as many weights.
         bias: Biases in the linear layers and LayerNorms, as GPT-2 has and nanoGPT's recipes do not.
@@ -133,8 +160,12 @@ class GPT(nn.Module):
         kv_heads: Fewer heads for the keys and values, each shared by a group of queries (Ainslie
             et al., arXiv 2305.13245). Null gives as many as `heads`.
         qk_norm: An RMSNorm on each head's queries and keys (Dehghani et al., arXiv 2302.05442).
-        xavier: Start the blocks' matrices as Glorot and Bengio do, and as post-norm's papers
-            assume. GPT-2's are far smaller than a normed stream, above all in a narrow model.
+        smear: Add this many earlier tokens' embeddings to each token's, with learned gains that
+            start at 0. modded-nanogpt takes one.
+        logit_cap: Squash the logits below this size with a tanh, as Gemma 2 does.
+        init: The initial weights: GPT-2's by default. xavier replaces those of the blocks with
+            Glorot and Bengio's. fan_in suits Muon: each matrix keeps the size of its input, but
+            those that write into the stream, and the head, start small. It needs an untied head.
         checkpointing: Recompute each block during backward, to save memory.
     """
 
@@ -149,7 +180,7 @@ class GPT(nn.Module):
         policy: Policy,
         positions: Literal["learned", "rotary"] = "learned",
         norm: Literal["layer", "rms"] = "layer",
-        mlp: Literal["gelu", "gelu_tanh", "swiglu"] = "gelu",
+        mlp: Literal["gelu", "gelu_tanh", "swiglu", "relu2"] = "gelu",
         mlp_width: int | None = None,
         bias: bool = False,
         tie_head: bool = True,
@@ -157,7 +188,9 @@ class GPT(nn.Module):
         rotary_base: float = 10_000.0,
         kv_heads: int | None = None,
         qk_norm: bool = False,
-        xavier: bool = False,
+        smear: int = 0,
+        logit_cap: float | None = None,
+        init: Literal["default", "xavier", "fan_in"] = "default",
         checkpointing: bool = False,
     ) -> None:
         super().__init__()
@@ -170,7 +203,14 @@ class GPT(nn.Module):
         require_rate(dropout=dropout)
         require_choice("positions", positions, ["learned", "rotary"])
         require_choice("norm", norm, ["layer", "rms"])
-        require_choice("mlp", mlp, ["gelu", "gelu_tanh", "swiglu"])
+        require_choice("mlp", mlp, list(_ACTIVATIONS))
+        require_choice("init", init, ["default", "xavier", "fan_in"])
+        if smear < 0:
+            raise InputError(f"smear must be 0 or more, not {smear}", key="smear")
+        if logit_cap is not None and not logit_cap > 0:
+            raise InputError(f"logit_cap must be above 0, not {logit_cap}", key="logit_cap")
+        if init == "fan_in" and tie_head:
+            raise InputError("init fan_in needs tie_head false", key="init")
         if width % heads:
             raise InputError(f"heads {heads} does not divide width {width}", key="heads")
         if heads % kv_heads:
@@ -180,13 +220,14 @@ class GPT(nn.Module):
             raise InputError(message, key="heads")
         if not rotary_base > 1:
             raise InputError(f"rotary_base must be above 1, not {rotary_base}", key="rotary_base")
-        self.context, self.checkpointing = context, checkpointing
+        self.context, self.checkpointing, self.logit_cap = context, checkpointing, logit_cap
         self.head_width, self.rotary_base = width // heads, rotary_base
 
         def make_norm() -> nn.Module:
             return nn.RMSNorm(width, 1e-5) if norm == "rms" else nn.LayerNorm(width, bias=bias)
 
         self.token_embed = nn.Embedding(vocab_size, width)
+        self.smear = _Smear(smear, width)
         self.pos_embed = nn.Embedding(context, width) if positions == "learned" else None
         self.drop = nn.Dropout(dropout)
         self.blocks: Any = nn.ModuleList()
@@ -198,13 +239,15 @@ class GPT(nn.Module):
         self.head = nn.Linear(width, vocab_size, bias=False)
         if tie_head:
             self.head.weight = self.token_embed.weight
-        self._initialise()
-        if xavier:
-            self._use_xavier()
+        self._start_as_gpt2()
+        if init == "xavier":
+            self._start_as_xavier()
+        elif init == "fan_in":
+            self._start_by_fan_in()
         apply_policy(self, policy, new_weights=True)
 
-    def _initialise(self) -> None:
-        """As GPT-2: the layers that write into the stream start smaller, the more there are."""
+    def _start_as_gpt2(self) -> None:
+        """The layers that write into the stream start smaller, the more there are."""
         for name, module in self.named_modules():
             if isinstance(module, nn.Linear | nn.Embedding):
                 writers = 2 * len(self.blocks) if name.endswith(("proj", "fc2")) else 1
@@ -212,18 +255,26 @@ class GPT(nn.Module):
             if isinstance(module, nn.Linear) and module.bias is not None:
                 nn.init.zeros_(module.bias)
 
-    def _use_xavier(self) -> None:
-        for block in self.blocks:
-            attn, layers = block.attn, (block.attn.proj, block.mlp.fc1, block.mlp.fc2)
-            for weight in *attn.qkv.weight.split(attn.widths), *(one.weight for one in layers):
+    def _start_as_xavier(self) -> None:
+        for branch in self.residual_wiring().branches:
+            for weight in *branch.query_weights, *branch.value_weights:
                 nn.init.xavier_normal_(weight)
+
+    def _start_by_fan_in(self) -> None:
+        """The writers are not zero, as they are in the speedruns, since a rule may norm or gate."""
+        for name, module in self.named_modules():
+            if isinstance(module, nn.Embedding):
+                nn.init.normal_(module.weight)
+            elif isinstance(module, nn.Linear):
+                gain = 0.3 if name.endswith(("proj", "fc2", "head")) else 1.0
+                nn.init.normal_(module.weight, std=gain / math.sqrt(module.in_features))
 
     def forward(self, ids: Tensor) -> Tensor:
         if ids.ndim != 2 or ids.shape[1] > self.context:
             raise InputError(
                 f"this GPT takes ids [batch, at most {self.context} tokens], not {list(ids.shape)}"
             )
-        x, rotation = self.token_embed(ids), None
+        x, rotation = self.smear(self.token_embed(ids)), None
         if self.pos_embed is None:
             rotation = _rotation(x, self.head_width, self.rotary_base)
         else:
@@ -234,7 +285,11 @@ class GPT(nn.Module):
                 state = checkpoint(block, state, rotation, use_reentrant=False)
             else:
                 state = block(state, rotation)
-        return self.head(self.blocks[-1].mlp_residual.leave(state, self.norm))
+        logits = self.head(self.blocks[-1].mlp_residual.leave(state, self.norm))
+        if self.logit_cap is None:
+            return logits
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return self.logit_cap * (logits / self.logit_cap).tanh()
 
     def residual_wiring(self) -> Wiring:
         return Wiring([branch for block in self.blocks for branch in block.branches()], self.norm)

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from orthores.errors import InputError, require_choice, require_positive, require_rate
+from orthores.models.attention import attend
 from orthores.models.weights import LARGE_IMAGE, Init, initialise
 from orthores.residual.installing import apply_policy
 from orthores.residual.policy import Policy, SiteInfo
@@ -47,7 +48,7 @@ class _Attention(nn.Module):
         q, k, v = (
             t.unflatten(-1, (self.heads, -1)).transpose(1, 2) for t in self.qkv(x).chunk(3, -1)
         )
-        attended = functional.scaled_dot_product_attention(q, k, v)
+        attended = attend(q, k, v)
         return self.proj(attended.transpose(1, 2).flatten(2))
 
 
@@ -68,9 +69,10 @@ class _Block(nn.Module):
         return self.mlp_residual.run(state, self.norm2, lambda h: self.drop_path(self.mlp(h)))
 
     def branches(self) -> list[Branch]:
-        values = self.attn.qkv.weight.chunk(3)[2]
+        *queries_and_keys, values = self.attn.qkv.weight.chunk(3)
+        value_weights = [values, self.attn.proj.weight]
         return [
-            Branch(self.attn_residual, self.norm1, [values, self.attn.proj.weight]),
+            Branch(self.attn_residual, self.norm1, value_weights, queries_and_keys),
             Branch(self.mlp_residual, self.norm2, [self.mlp.fc1.weight, self.mlp.fc2.weight]),
         ]
 

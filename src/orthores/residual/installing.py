@@ -16,9 +16,10 @@ from orthores.residual.update import (
     ONE_STREAM,
     Update,
     check_combination,
-    scale_initial_weights,
+    fullest_form,
     shown_to_hooks,
     skipped_parameters,
+    start_weights,
     wiring_for,
 )
 
@@ -45,7 +46,7 @@ def apply_policy(model: nn.Module, policy: Policy, *, new_weights: bool = False)
     policy.check(infos)
     # A rule with random initial parameters must not shift the random numbers of the rest.
     with torch.random.fork_rng(devices=[]):
-        updates = [policy.build(info) for info in infos]
+        updates = [fullest_form(policy.build(info), model, info) for info in infos]
     if wrong := [update for update in updates if not isinstance(update, nn.Module)]:
         raise InputError(f"a policy's build must return an nn.Module, not {wrong[0]!r}")
     if any(info.causal for info in infos):
@@ -65,7 +66,8 @@ def apply_policy(model: nn.Module, policy: Policy, *, new_weights: bool = False)
         for site, skipped in zip(sites, skipped_parameters(wiring, carriers), strict=True):
             _freeze(site, skipped)
         if new_weights:
-            scale_initial_weights(wiring, carriers)
+            with torch.random.fork_rng(devices=[]):
+                start_weights(wiring, carriers)
 
 
 def _install(site: ResidualSite, update: nn.Module, *, runs_branch: bool) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import torch
 from torch import Tensor, nn
 
 from orthores.errors import InputError
@@ -31,7 +32,9 @@ class ResidualSite(nn.Module):
 
     def forward(self, x: Tensor, f: Tensor) -> Tensor:
         check_shapes(x, f)
-        return self.update(x, f)
+        # A rule may compute in float32, as `split_branch` does, whatever the stream's dtype.
+        y, dtype = self.update(x, f), torch.promote_types(x.dtype, f.dtype)
+        return y if y.dtype == dtype else y.to(dtype)
 
     def run(self, state: State, norm: Layer, branch: Layer) -> State:
         """The next state: `x + branch(norm(x))` under the linear rule.

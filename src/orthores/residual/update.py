@@ -28,11 +28,13 @@ class Update(nn.Module):
         skips_norm: `forward` never calls `norm`, so that norm's parameters are frozen.
         skips_final_norm: What `leave` returns goes to the head without the model's final norm,
             whose parameters are frozen.
+        starts_from_xavier: In a new model, the branch's matrices start as Glorot and Bengio's do.
         initial_gain: A factor on the initial value, output and MLP weights of the branch.
     """
 
     skips_norm: bool = False
     skips_final_norm: bool = False
+    starts_from_xavier: bool = False
     initial_gain: float = 1.0
 
     def enter(self, x: Tensor) -> State:
@@ -123,11 +125,13 @@ class Branch:
         norm: The norm that the block hands to `site.run`.
         value_weights: The weights, or views of them, that DeepNorm scales at the start: the value
             and output projections of attention, or both layers of an MLP.
+        query_weights: The branch's other matrices: the query and key projections of attention.
     """
 
     site: nn.Module
     norm: nn.Module
     value_weights: Sequence[Tensor] = ()
+    query_weights: Sequence[Tensor] = ()
 
 
 @dataclass(frozen=True)
@@ -150,13 +154,23 @@ class Wiring:
     final_norm: nn.Module
 
 
+def _wired_part(model: nn.Module) -> nn.Module | None:
+    return next((part for part in model.modules() if hasattr(part, "residual_wiring")), None)
+
+
+def fullest_form(update: Any, model: nn.Module, site: SiteInfo) -> nn.Module:
+    """An update of `x` and `f` may offer an `Update`, to take its place in a wired model."""
+    can_run_branch = site.feature_dim == -1 and _wired_part(model) is not None
+    return update.with_wiring() if can_run_branch and hasattr(update, "with_wiring") else update
+
+
 def wiring_for(
     model: nn.Module, policy: Policy, sites: Sequence[nn.Module], carriers: Sequence[Update]
 ) -> Wiring | None:
     """The model's wiring if these rules need it. It is an error if they cannot work in it."""
     if all(carrier is ONE_STREAM for carrier in carriers):
         return None
-    owner = next((part for part in model.modules() if hasattr(part, "residual_wiring")), None)
+    owner = _wired_part(model)
     if owner is None:
         raise InputError(
             f"{type(policy).__name__} decides what a branch reads, but the sites of "
@@ -208,7 +222,11 @@ def skipped_parameters(wiring: Wiring, carriers: Sequence[Update]) -> list[list[
     return [[parameter for parameter in own if parameter.requires_grad] for own in skipped]
 
 
-def scale_initial_weights(wiring: Wiring, carriers: Sequence[Update]) -> None:
+def start_weights(wiring: Wiring, carriers: Sequence[Update]) -> None:
+    """Give a new model's branches the initial weights that their rules ask for."""
     for branch, carrier in zip(wiring.branches, carriers, strict=True):
+        if carrier.starts_from_xavier:
+            for weight in *branch.query_weights, *branch.value_weights:
+                nn.init.xavier_normal_(weight.detach())
         for weight in branch.value_weights:
             weight.detach().mul_(carrier.initial_gain)

@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
@@ -31,7 +33,7 @@ from orthores.models.factory import Architecture, find_architecture
 from orthores.residual.policy import Policy
 from orthores.residual.spec import from_spec, to_spec
 from orthores.runs.config import UNDER_MODEL, Provenance, RunConfig, explaining, own_options
-from orthores.storage.upgrades import is_placeholder
+from orthores.storage.upgrades import is_placeholder, with_todays_options
 from orthores.training import ImageClassifier, LanguageModel, Schedule, StreamMonitor, Task
 from orthores.training.groups import groups_from_config
 
@@ -74,7 +76,7 @@ _WITHHELD_CALLBACKS = {
 
 def read_config(given: Iterable[Assignment], command: str = "") -> RunConfig:
     """`command` is what the run will record as having launched it."""
-    assignments, imported_before = in_force(given), set(sys.modules)
+    assignments, imported_before = in_force(_upgraded(given)), set(sys.modules)
     with explaining(assignments):
         selection = Selection.of(assignments)
         kept = _for_selection(assignments, selection)
@@ -98,6 +100,19 @@ def read_config(given: Iterable[Assignment], command: str = "") -> RunConfig:
         config = RunConfig(**parts, provenance=provenance)
         _refuse_what_cannot_run(config)
     return config
+
+
+def _upgraded(assignments: Iterable[Assignment]) -> list[Assignment]:
+    """A run's config.yaml has no version, so an old one is known by the options that it has."""
+    upgraded = []
+    for source, group in groupby(assignments, key=lambda one: one.source):
+        own = list(group)
+        is_old = any(one.key.endswith(("model.xavier", ".norm_embedding")) for one in own)
+        if is_old and Path(source).name == "config.yaml":
+            options = with_todays_options({one.key: one.value for one in own})
+            own = [Assignment(key, value, source) for key, value in options.items()]
+        upgraded += own
+    return upgraded
 
 
 def as_flags(options: Mapping[str, Any], key: str = "") -> list[Assignment]:

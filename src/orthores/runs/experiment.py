@@ -1,13 +1,14 @@
 """From a config to everything that a run is, built and checked but not yet started."""
 
 import os
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import seed_everything
 from torch import nn
 
@@ -20,6 +21,7 @@ from orthores.data.summary import DataSummary
 from orthores.errors import InputError
 from orthores.models.factory import NAMED, build_network, find_architecture
 from orthores.residual.policy import Policy
+from orthores.residual.probe import call_model, side_pass
 from orthores.residual.site import has_sites, site_rules
 from orthores.residual.spec import reloadable_spec, short_name
 from orthores.retrofitting import retrofit
@@ -141,9 +143,43 @@ def build_experiment(
             limits = config.trainer.max_epochs, config.trainer.max_steps
             length = RunLength.within(plan.steps_per_epoch, *limits)
             task = building(run_length=length)
+        hardware = _with_sound_precision(hardware, config, task, summary.example_batch)
         task.build_optimizer(check=True)
         warn_of_cut_schedule(task.lr_schedule, length, restart_steps(config.policy, length))
     return Experiment(config, hardware, data, summary, task, stream, plan, length)
+
+
+def _with_sound_precision(
+    hardware: Hardware, config: RunConfig, task: Task, batch: Any
+) -> Hardware:
+    """In bf16, a CPU gives garbage as the gradient of a strided kernel that is mostly padding."""
+    strided = [
+        layer
+        for layer in task.net.modules()
+        if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d)
+        and max(layer.stride) > 1
+        and any(layer.padding)
+    ]
+    if not (hardware.device.type == "cpu" and hardware.precision == "bf16-mixed" and strided):
+        return hardware
+    overhanging = []
+
+    def note(layer: Any, args: tuple[torch.Tensor, ...]) -> None:
+        sides = zip(args[0].shape[2:], layer.padding, strict=False)
+        if any(side <= padding for side, padding in sides):
+            overhanging.append(layer)
+
+    with ExitStack() as hooks, side_pass(task.net):
+        for layer in strided:
+            hooks.enter_context(layer.register_forward_pre_hook(note))
+        device = strided[0].weight.device  # which is meta where no weights were asked for
+        call_model(task.net, move_data_to_device(fixed_inputs(task, batch), device))
+    if overhanging and config.trainer.precision != "auto":
+        raise InputError(
+            f"trainer.precision: in bf16 a CPU gets the gradient of {overhanging[0]} wrong on so "
+            "small an input; use auto, 32-true or larger images"
+        )
+    return replace(hardware, precision="32-true") if overhanging else hardware
 
 
 def _with_stream_length(config: RunConfig) -> RunConfig:
@@ -184,8 +220,7 @@ def configured_network(config: RunConfig, facts: dict[str, Any], weights: bool) 
     # Other networks may need real numbers, as retrofitting does to prove its sites.
     device = torch.device("meta") if arch in NAMED and not weights else nullcontext()
     with config.explaining("model"), device:
-        net = build_network(arch, options, config.policy, "model")
-    return net if net.training else net.train()  # pretrained ones come in eval mode
+        return build_network(arch, options, config.policy, "model")
 
 
 def build_task(

@@ -16,11 +16,17 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch.amp import GradScaler
 from torch.optim import SGD, Adam, Optimizer
 
-from orthores.compat import leave_signals_alone, skipping_on_device
+from orthores.compat import (
+    build_ddp_on_default_stream,
+    has_native_bf16,
+    leave_signals_alone,
+    skipping_on_device,
+)
 from orthores.errors import InputError, one_line
 from orthores.runs.config import TrainerConfig
 from orthores.runs.ranks import Launcher, find_launcher, in_interactive_session
@@ -157,12 +163,9 @@ def device_name(device: torch.device) -> str:
 
 def best_precision(device: torch.device) -> str:
     """bf16 where the hardware computes in it. Emulated, it is slower than the alternatives."""
-    if device.type == "cuda":
-        native = torch.cuda.get_device_capability(device)[0] >= 8 or torch.version.hip is not None
-        return "bf16-mixed" if native else "16-mixed"
-    cpu_info = Path("/proc/cpuinfo")
-    native = device.type == "cpu" and cpu_info.exists() and "_bf16" in cpu_info.read_text()
-    return "bf16-mixed" if native else "32-true"
+    if has_native_bf16(device):
+        return "bf16-mixed"
+    return "16-mixed" if device.type == "cuda" else "32-true"
 
 
 def autocast(device_type: str, precision: str) -> torch.autocast:
@@ -225,6 +228,8 @@ def trainer_on(hardware: Hardware, *, plugins: list[Any], **options: Any) -> Tra
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise InputError(f"trainer: {one_line(error)}") from error
     leave_signals_alone(trainer)
+    if isinstance(trainer.strategy, DDPStrategy):
+        build_ddp_on_default_stream(trainer.strategy)
     if isinstance(trainer.precision_plugin, MixedPrecision) and trainer.precision_plugin.scaler:
         trainer.precision_plugin.scaler = LossScaler(hardware.device.type)
     return trainer

@@ -263,9 +263,9 @@ class Run(Callback):
             return
         for config in trainer.lr_scheduler_configs:
             if isinstance(scheduler := config.scheduler, LambdaLR):
-                parts = scheduler.optimizer.param_groups, scheduler.base_lrs, scheduler.lr_lambdas
-                for group, peak, factor in zip(*parts, strict=True):
-                    group["lr"] = peak * factor(scheduler.last_epoch)
+                factor = scheduler.lr_lambdas[0](scheduler.last_epoch)
+                for group in scheduler.optimizer.param_groups:
+                    group["lr"] = group["initial_lr"] * factor
 
     def on_before_backward(self, trainer: Trainer, task: Any, loss: Any) -> None:
         """The first batch has been through the check, which may have ruled compiling out."""

@@ -19,23 +19,24 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 
 from orthores.errors import InputError
-from orthores.runs.sharding import shard, shard_like
+from orthores.runs.sharding import shard
 from orthores.storage.checkpoint import plain_checkpoint
 from orthores.storage.shards import Place, holders, read_shards, write_shards
-from orthores.training.combined import parts_of
-from orthores.training.sharded import local, total_norm
+from orthores.training.combined import parts_of, unfuse_sgd
+from orthores.training.muon import Muon
+from orthores.training.sharded import local, shard_like, total_norm
 from orthores.training.task import Task
 
-# Each treats every entry alone, so a step on shards is the step on the whole.
-ENTRYWISE = (optim.AdamW, optim.Adam, optim.SGD, optim.RMSprop, optim.Adamax, optim.NAdam)
+# Our Muon gathers each matrix. The others treat every entry alone, so shards make no difference.
+SHARDABLE = (optim.AdamW, optim.Adam, optim.SGD, optim.RMSprop, optim.Adamax, optim.NAdam, Muon)
 
 
 def refuse_what_would_differ(task: Task, precision: str, callbacks: Iterable[Callback]) -> None:
     obstacles = [
         f"{type(part).__name__}, whose step on shards may not be its step on whole matrices; use "
-        f"one of {', '.join(known.__name__ for known in ENTRYWISE)}"
+        f"one of {', '.join(known.__name__ for known in SHARDABLE)}"
         for part in parts_of(task.build_optimizer())
-        if type(part) not in ENTRYWISE
+        if type(part) not in SHARDABLE
     ]
     obstacles += [
         f"{type(callback).__name__}, which needs a whole copy of the network"
@@ -89,9 +90,7 @@ class ShardedStrategy(DDPStrategy):
         self, optimizer: optim.Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
     ) -> Any:
         """The step mixes shards with whole tensors. In the network, that must stay an error."""
-        for part in parts_of(optimizer):
-            for group in part.param_groups if isinstance(part, optim.SGD) else ():
-                group["fused"] = False  # torch has that kernel for whole tensors alone
+        unfuse_sgd(optimizer)  # torch has that kernel for whole tensors alone
         with ExitStack() as step:
 
             def then_allow_mixing() -> Any:

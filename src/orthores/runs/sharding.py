@@ -6,7 +6,8 @@ and the rules stay whole on every rank, where FSDP neither sees nor averages the
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +15,10 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from orthores.compat import is_view
 from orthores.residual.site import has_sites, policy_parameters
+from orthores.training.sharded import shard_like
 
 _AUTOCAST_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _IN_BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
@@ -61,22 +62,12 @@ def shard(net: nn.Module, owner: nn.Module, mesh: DeviceMesh, *, bf16: bool) -> 
         layers = sharded_layers.intersection(unit.modules())
         # Autocast would round these weights too, and then keep them whole until backward.
         in_bf16 = bf16 and all(type(layer) in _AUTOCAST_LAYERS for layer in layers)
-        for layer in layers if in_bf16 else ():
-            layer.register_forward_pre_hook(_round_input)
-            layer.register_forward_hook(_widen_output)
+        if in_bf16:
+            unit.forward = partial(_under_autocast, unit.forward, mesh.device_type)
         fully_shard(unit, mp_policy=_IN_BF16 if in_bf16 else MixedPrecisionPolicy(), **options)
     net.register_forward_hook(_copy_output)
     fully_shard(net, reshard_after_forward=True, **options)
     net.register_load_state_dict_pre_hook(_take_whole_weights)
-
-
-def shard_like(value: Tensor, parameter: Tensor) -> Tensor:
-    """This rank's part of a whole tensor, if it has the shape of a sharded parameter."""
-    if isinstance(value, DTensor) or not isinstance(parameter, DTensor):
-        return value
-    if value.shape != parameter.shape:
-        return value
-    return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
 
 
 def _uses(module: nn.Module) -> Counter[nn.Parameter]:
@@ -94,15 +85,15 @@ def _copy_output(unit: nn.Module, args: Any, output: Any) -> Any:
     return output
 
 
-# Side passes run without autocast, and meet the same bf16 weights.
-
-
-def _round_input(layer: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return tuple(tensor.bfloat16() for tensor in args)
-
-
-def _widen_output(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
-    return output if torch.is_autocast_enabled(output.device.type) else output.float()
+def _under_autocast(forward: Callable[..., Any], device: str, *args: Any, **kwargs: Any) -> Any:
+    """Side passes run without autocast, and meet the same bf16 weights."""
+    if torch.is_autocast_enabled(device):
+        return forward(*args, **kwargs)
+    with torch.autocast(device, torch.bfloat16):
+        output = forward(*args, **kwargs)
+    return apply_to_collection(
+        output, Tensor, lambda t: t.float() if t.dtype == torch.bfloat16 else t
+    )
 
 
 def _take_whole_weights(net: nn.Module, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:

@@ -22,6 +22,8 @@ _PLACEHOLDERS: dict[str, Any] = {
     "model.checkpointing": False,
     "model.pretrained": False,
 }
+_PERI_NORM = "orthores.policies.PeriNorm"
+_BRANCH_NORM = "orthores.residual.rules.peri_norm.BranchNorm"
 
 
 # The options under which a run's data is read as it was then.
@@ -37,6 +39,30 @@ def is_placeholder(key: str, value: Any) -> bool:
     return key in _PLACEHOLDERS and value == _PLACEHOLDERS[key]
 
 
+def with_todays_options(stored: Any) -> Any:
+    """Format 1 had the GPT's `xavier`, and a PeriNorm that normed the embedding only on request.
+
+    Each may be anywhere in `stored`, nested or under dotted keys.
+    """
+    if isinstance(stored, list):
+        return [with_todays_options(item) for item in stored]
+    if not isinstance(stored, dict):
+        return stored
+    today = {key: with_todays_options(value) for key, value in stored.items()}
+    for key, value in stored.items():
+        if isinstance(value, str) and value == _PERI_NORM:
+            if key == "class_path":
+                norms_embedding = today.get("init_args", {}).pop("norm_embedding", None)
+            else:
+                norms_embedding = today.pop(f"{key}.norm_embedding", None)
+            today[key] = _PERI_NORM if norms_embedding else _BRANCH_NORM
+    for prefix in "", "model.":
+        is_gpt = str(today.get(f"{prefix}arch")).startswith(("gpt_", "orthores."))
+        if is_gpt and today.pop(f"{prefix}xavier", None):
+            today[f"{prefix}init"] = "xavier"
+    return today
+
+
 def upgraded_result(result: Mapping[str, Any]) -> dict[str, Any]:
     if result["format_version"] > 1:
         return dict(result)
@@ -44,7 +70,7 @@ def upgraded_result(result: Mapping[str, Any]) -> dict[str, Any]:
     accuracy = {"mode": "max", "decimals": 2}
     scores = [{"name": f"acc{k}", "label": f"top-{k} (%)", **accuracy} for k in (1, 5)]
     absent = {"scores": [*scores, {"name": "loss", "mode": "min"}], "unit": "images", "files": {}}
-    upgraded = _with_origin(absent | {**result})
+    upgraded = with_todays_options(_with_origin(absent | {**result}))
     if isinstance(upgraded["scores"], list):
         upgraded["scores"] = [_without_old_summary(score) for score in upgraded["scores"]]
     # The second release put the tokenizer's digest after the fingerprint of the tokens.
@@ -63,7 +89,7 @@ def upgraded_checkpoint(entry: Mapping[str, Any]) -> dict[str, Any]:
         **dict.fromkeys(["peak_memory_bytes", "wandb_id", "witness"]),
         **{key: {} for key in ("data", "log_checksums", "logged")},
     }
-    upgraded = _with_origin(absent | {**entry})
+    upgraded = with_todays_options(_with_origin(absent | {**entry}))
     # The second release read text with no start token, and with other seams and files.
     memory = upgraded["data"] = dict(upgraded["data"])
     upgraded["has_outdated_tokens"] = "trained_on" in memory and memory.pop("reading", 1) == 1
@@ -76,7 +102,7 @@ def upgraded_checkpoint(entry: Mapping[str, Any]) -> dict[str, Any]:
 def upgraded_export(description: Mapping[str, Any]) -> dict[str, Any]:
     if description["format_version"] > 1:
         return dict(description)
-    return {"data_memory": None, "witness": None, "own_code": {}, **description}
+    return {"data_memory": None, "witness": None, "own_code": {}} | with_todays_options(description)
 
 
 def upgraded_sweep(content: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,7 +115,7 @@ def upgraded_sweep(content: Mapping[str, Any]) -> dict[str, Any]:
         return holder | {"runs": [_with_settings(entry) for entry in holder["runs"]]}
 
     tuning = [with_runs(arm) for arm in content.get("tuning", [])]
-    return with_runs({"seeds": None, **content, "tuning": tuning})
+    return with_todays_options(with_runs({"seeds": None, **content, "tuning": tuning}))
 
 
 def digest_of_syntax(tree: ast.Module) -> str:

@@ -11,6 +11,7 @@ from orthores.training.clock import PolicyClock
 from orthores.training.groups import ParameterGroup
 from orthores.training.language import LanguageModel
 from orthores.training.monitor import TrainingMonitor
+from orthores.training.muon import Muon
 from orthores.training.schedules import MultiStep, Schedule, WarmupCosine, WarmupStableDecay
 from orthores.training.stream import StreamMonitor
 from orthores.training.task import Task
@@ -19,6 +20,7 @@ __all__ = [
     "ImageClassifier",
     "LanguageModel",
     "MultiStep",
+    "Muon",
     "ParameterGroup",
     "PolicyClock",
     "ResNetClassifier",

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from orthores.errors import InputError
+
 
 class CombinedOptimizer(Optimizer):
     """Steps its parts in turn. Its `param_groups` and `state` are the parts' own objects."""
@@ -47,7 +49,10 @@ class CombinedOptimizer(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "parts"):  # no part would ever step it
-            raise NotImplementedError("a group cannot be added to several optimizers at once")
+            raise InputError(
+                "a layer beside the network was thawed, or a group was added, but the run has "
+                "several optimizers; start with that layer trainable, and freeze it in a hook"
+            )
         super().add_param_group(param_group)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -56,3 +61,10 @@ class CombinedOptimizer(Optimizer):
 
 def parts_of(optimizer: Optimizer) -> list[Optimizer]:
     return optimizer.parts if isinstance(optimizer, CombinedOptimizer) else [optimizer]
+
+
+def unfuse_sgd(optimizer: Optimizer) -> None:
+    for part in parts_of(optimizer):
+        if isinstance(part, torch.optim.SGD):
+            for group in part.param_groups:
+                group["fused"] = False

@@ -21,12 +21,12 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 from orthores.compat import allow_recompiling, as_under_ddp
-from orthores.errors import InputError
+from orthores.errors import InputError, one_line
 from orthores.residual.policy import timed_parts
 from orthores.residual.site import advance, find_sites, policy_parameters
 from orthores.seeds import fixed_randomness, seed_global_generators
 from orthores.training.groups import find_blocks
-from orthores.training.sharded import BrokenShards, borrowed, is_sharded, local
+from orthores.training.sharded import borrowed, is_sharded, local
 
 Gradients = dict[str, Tensor]
 
@@ -65,9 +65,12 @@ def compile_if_sound(task: Any, batch: Any, batch_idx: int) -> bool:
     try:
         fault = compiled_fault(task, batch, batch_idx)
         obstacle = fault and f"under which torch {torch.__version__} gets the step wrong: {fault}"
-    except BrokenShards:
-        raise
     except Exception as error:  # each backend and platform fails in its own way
+        if _steps_need_every_rank(task):
+            raise InputError(
+                f"model.compile: the trial step failed ({one_line(error)}) while the other ranks "
+                "may be waiting within it; add --model.compile false"
+            ) from error
         obstacle = "which fails here: " + str(error).strip().partition("\n")[0]
     if task.trainer.strategy.reduce_boolean_decision(obstacle is None, all=True):
         task.compile_training()
@@ -75,6 +78,12 @@ def compile_if_sound(task: Any, batch: Any, batch_idx: int) -> bool:
     if obstacle:
         warnings.warn(f"training without torch.compile, {obstacle}", stacklevel=1)
     return False
+
+
+def _steps_need_every_rank(task: Any) -> bool:
+    may_sync = task.trainer.world_size > 1 and task.device.type == "cuda"
+    has_batch_norm = any(hasattr(module, "running_mean") for module in task.modules())
+    return is_sharded(task.net) or (may_sync and has_batch_norm)
 
 
 def compiled_fault(task: Any, batch: Any, batch_idx: int, backend: str = "inductor") -> str | None:
@@ -87,11 +96,13 @@ def compiled_fault(task: Any, batch: Any, batch_idx: int, backend: str = "induct
         for late in (False, True) if is_timed else (False,):
             trial = _Trial(task, batch, batch_idx, late)
             eager = trial.gradients()
-            jittered = [trial.gradients(jitter=sign * _ROUNDING[bits]) for sign in (1, -1)]
+            jitters = _ROUNDING[bits], -_ROUNDING[bits]
+            noises = [_distances(eager, trial.gradients(jitter=jitter)) for jitter in jitters]
             # Inductor has a generator of its own. Without draws, training reuses this graph.
             options = {"fallback_random": True} if trial.draws and backend == "inductor" else None
-            compiled = trial.gradients(compiling={"backend": backend, "options": options})
-            faults.append(_difference(eager, jittered, compiled, _TOLERANCE[bits]))
+            compiling = {"backend": backend, "options": options}
+            errors = _distances(eager, trial.gradients(compiling=compiling))
+            faults.append(_difference(eager, noises, errors, _TOLERANCE[bits]))
     return next(filter(None, faults), None)
 
 
@@ -160,17 +171,20 @@ def _pooled(task: Any) -> Gradients:
     return {name: torch.cat(gradients) for name, gradients in parts.items()}
 
 
+def _distances(eager: Gradients, other: Gradients) -> dict[str, float]:
+    """All that is kept of a trial, as its gradients are as large as the network."""
+    return {name: (other[name] - gradient).norm().item() for name, gradient in eager.items()}
+
+
 def _difference(
-    eager: Gradients, jittered: list[Gradients], compiled: Gradients, tolerance: float
+    eager: Gradients, noises: list[dict[str, float]], errors: dict[str, float], tolerance: float
 ) -> str | None:
     sizes = {name: gradient.norm().item() for name, gradient in eager.items()}
     # Some gradients are zero but for rounding, such as that of a bias before a BatchNorm.
     floor = 0.01 * torch.tensor([*sizes.values()]).nanmedian().item()
     for name, size in reversed(sizes.items()):  # from the head, where backward starts
-        error, *noise = (
-            (other[name] - eager[name]).norm().item() for other in (compiled, *jittered)
-        )
-        allowed = _TIMES_THE_NOISE * max(noise) + tolerance * (size + floor)
+        error, noise = errors[name], max(noise[name] for noise in noises)
+        allowed = _TIMES_THE_NOISE * noise + tolerance * (size + floor)
         if math.isfinite(allowed) and not error <= allowed:
             return f"the gradient of {name} is off by {error:.3g}, and its norm is {size:.3g}"
     return None

@@ -20,6 +20,7 @@ from orthores.models.witness import input_outline
 from orthores.residual.probe import call_model, side_pass
 from orthores.residual.site import find_sites, policy_parameters, undecayed_parameters
 from orthores.retrofitting.values import stand_in, tensors_in
+from orthores.training.muon import Muon
 
 DEFAULT = "default"  # the group of the parameters that no other group takes
 RULES = "rules"  # the part of a group that holds residual rules' parameters, without decay
@@ -94,6 +95,8 @@ def _is_text_or_texts(value: object) -> bool:
 def optimizer_class(path: str) -> type[Optimizer]:
     if not isinstance(path, str):
         raise InputError(f"optimizer must be a name in torch.optim or a class path, not {path!r}")
+    if path == "Muon":
+        return Muon
     found = import_object(path if "." in path else f"torch.optim.{path}", "optimizer")
     if not (isinstance(found, type) and issubclass(found, Optimizer)):
         raise InputError(f"optimizer {path!r} is not a subclass of torch.optim.Optimizer")

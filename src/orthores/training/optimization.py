@@ -32,6 +32,7 @@ from orthores.training.groups import (
     optimizer_class,
     share_out,
 )
+from orthores.training.muon import Muon
 from orthores.training.schedules import RunLength, Schedule
 
 OptimizerFactory = Callable[[Any], Optimizer]
@@ -124,7 +125,7 @@ def _build_part(
 ) -> Optimizer:
     parameters = [parameter for share in shares for parameter in share.parameters]
     cls = factory.func if isinstance(factory, partial) else factory
-    if cls is torch.optim.Muon and any(parameter.ndim != 2 for parameter in parameters):
+    if cls in (Muon, torch.optim.Muon) and any(parameter.ndim != 2 for parameter in parameters):
         raise InputError(
             f"{key}: Muon takes only matrices, so it needs a group with ndim 2 and another "
             "optimizer for the rest, as in configs/optimizers/muon.yaml"
@@ -248,7 +249,19 @@ def build_scheduler(
         )
         return rate / peak if peak else 0.0
 
-    return LambdaLR(optimizer, factor)
+    return _Scheduler(optimizer, factor)
+
+
+class _Scheduler(LambdaLR):
+    """A group that the optimizer gains later follows the schedule from the rate that it brings."""
+
+    def get_lr(self) -> list[Any]:
+        factor, groups = self.lr_lambdas[0], self.optimizer.param_groups
+        for group in groups:
+            if "initial_lr" not in group:
+                group["initial_lr"] = group["lr"] / (factor(self.last_epoch - 1) or 1)
+        now = factor(self.last_epoch)
+        return [group["initial_lr"] * now for group in groups]
 
 
 def length_of(trainer: Trainer) -> RunLength:

@@ -2,18 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor, distributed, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.utils import get_total_norm
-
-from orthores.errors import InputError, one_line
-
-
-class BrokenShards(InputError):
-    """A step failed in a sharded network, which cannot be trained any further."""
 
 
 def is_sharded(net: nn.Module) -> bool:
@@ -25,6 +19,15 @@ def local(tensor: Tensor) -> Tensor:
     """This rank's entries, detached and not copied."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def shard_like(value: Tensor, parameter: Tensor) -> Tensor:
+    """This rank's part of a whole tensor, if it has the shape of a sharded parameter."""
+    if isinstance(value, DTensor) or not isinstance(parameter, DTensor):
+        return value
+    if value.shape != parameter.shape:
+        return value
+    return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
 
 
 def total_norm(tensors: Sequence[Tensor]) -> Tensor:
@@ -48,16 +51,6 @@ def borrowed(net: nn.Module) -> Iterator[dict[int, Any]]:
     values = [local(tensor).to("cpu", copy=True) for tensor in tensors]
     try:
         yield {id(part): part for part in (*attributes, *tensors)}
-    except Exception as error:
-        # FSDP is left halfway through a step, and would never again reduce some gradients.
-        if not hasattr(FSDPModule, "reset_iter_state"):
-            raise BrokenShards(
-                f"model.compile: the trial step failed ({one_line(error)}), and under this torch "
-                "a sharded network cannot go on after that; add --model.compile false"
-            ) from error
-        net.zero_grad()  # first, while the gathered weights still hold their partial gradients
-        cast(FSDPModule, net).reset_iter_state()
-        raise
     finally:
         for module, before in attributes.items():
             if isinstance(module, FSDPModule):

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 from lightning.fabric.utilities import move_data_to_device
@@ -15,6 +16,7 @@ from orthores.errors import InputError
 from orthores.residual.probe import StreamRecorder
 from orthores.residual.site import ResidualSite, find_sites, has_sites
 from orthores.residual.statistics import SHIPPED, Statistic, by_name
+from orthores.retrofitting.values import tensors_in
 from orthores.training.monitor import known_to_monitors, log_to_all
 from orthores.training.optimization import known_length
 from orthores.training.sharded import is_sharded
@@ -123,7 +125,10 @@ class StreamMonitor(Callback):
             return {}
         self._inputs = move_data_to_device(self._inputs, module.device)
         net, recorder = network_of(module), StreamRecorder(self.statistics.values(), apart=True)
-        measured = recorder.measure(net, trainer.precision_plugin.convert_input(self._inputs))
+        data = getattr(trainer, "datamodule", None)
+        size = data.plan.device_batch if isinstance(data, DataModule) and data.plan else None
+        for piece in _in_pieces(self._inputs, size):
+            measured = recorder.measure(net, trainer.precision_plugin.convert_input(piece))
         if not trainer.is_global_zero:
             return {}
         if not self._caveat and (caveat := recorder.caveat()):  # once is enough
@@ -135,6 +140,15 @@ class StreamMonitor(Callback):
             for call, statistics in measured.items()
             for statistic, value in (statistics | learned.get(call, {})).items()
         }
+
+
+def _in_pieces(inputs: Any, size: int | None) -> list[Any]:
+    """So that the side pass needs no more memory than a training step does."""
+    lengths = {tensor.shape[:1] for tensor in tensors_in(inputs)}
+    if size is None or len(lengths) != 1:  # then it is not known what a row is
+        return [inputs]
+    starts = range(0, lengths.pop().numel(), size)
+    return [apply_to_collection(inputs, Tensor, itemgetter(slice(i, i + size))) for i in starts]
 
 
 def _default_interval(trainer: Trainer, module: LightningModule) -> int:

@@ -29,6 +29,7 @@ from orthores.scores import Score
 from orthores.seeds import fixed_randomness, seed_global_generators
 from orthores.storage.checkpoint import Checkpoint, describe_network, net_weights
 from orthores.training.compiling import compile_if_sound, compile_network, compiled_method
+from orthores.training.freezing import Freezer, leave_frozen_to_finetuning
 from orthores.training.groups import ParameterGroup
 from orthores.training.optimization import (
     OptimizerFactory,
@@ -52,7 +53,7 @@ class Task(LightningModule):
     """Trains `net`. A subclass implements `loss`, and passes `**options` on to this constructor.
 
     Lightning's hooks are all yours. Under any Trainer, the `Driver` below seeds each step and
-    advances the rule, and a `Scorer` adds up the scores.
+    advances the rule, a `Freezer` follows what you freeze, and a `Scorer` adds up the scores.
 
     Args:
         net: Any module with residual sites.
@@ -96,6 +97,7 @@ class Task(LightningModule):
         self.seed = int(torch.initial_seed() if seed is None else seed)
         self.last_scores: dict[str, float] = {}
         self._driver, self._scorer = Driver(self, keeps_seed=seed is not None), Scorer(self)
+        self._freezer = Freezer(self)
 
     @property
     def policy(self) -> Policy:
@@ -138,6 +140,7 @@ class Task(LightningModule):
 
     def configure_optimizers(self) -> Any:
         length, optimizer = self._driver.settle_length(), self.build_optimizer()
+        leave_frozen_to_finetuning(optimizer, self.trainer)
         restarts = restart_steps(self.policy, length)
         scheduler = build_scheduler(optimizer, self.lr_schedule, length, restarts)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
@@ -167,7 +170,10 @@ class Task(LightningModule):
     # own, because `load_from_checkpoint` and `save_weights_only` run no callback.
 
     def configure_callbacks(self) -> Any:
-        return [self._driver, self._scorer]
+        return [self._driver, self._freezer, self._scorer]
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> Any:
+        self._freezer.follow()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._driver.save(checkpoint)
@@ -181,12 +187,13 @@ class Task(LightningModule):
         return super()._on_before_batch_transfer(*args, **kwargs)
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """Add the call of `super()` to an override of the three public hooks above.
+        """Add the call of `super()` to an override of the public hooks above.
 
         An override that forgot it would train without seeds, or save weights without their rule.
         """
         super().__init_subclass__(**options)
-        for name in "configure_callbacks", "on_save_checkpoint", "on_load_checkpoint":
+        saving = "on_save_checkpoint", "on_load_checkpoint"
+        for name in "configure_callbacks", "on_train_batch_start", *saving:
             override, ours = getattr(cls, name), getattr(Task, name)
             if override is not ours and not hasattr(override, "calls_super"):
                 setattr(cls, name, _together(override, ours))
@@ -197,9 +204,10 @@ def _together(override: Callable[..., Any], ours: Callable[..., Any]) -> Callabl
 
     @wraps(override)
     def both(task: Task, *args: Any) -> Any:
-        own = override(task, *args) or []
-        own = own if isinstance(own, Sequence) else [own]
-        added = ours(task, *args) or []
+        own, added = override(task, *args), ours(task, *args)
+        if added is None:
+            return own
+        own = own if isinstance(own, Sequence) else [own] if own else []
         return [*(callback for callback in own if callback not in added), *added]
 
     both.calls_super = True  # type: ignore[attr-defined]
@@ -233,7 +241,8 @@ class Driver(Callback):
 
     def teardown(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         """The Trainer's next module may be another."""
-        trainer.callbacks = [c for c in trainer.callbacks if c not in (self, self.task._scorer)]
+        ours = Task.configure_callbacks(self.task)
+        trainer.callbacks = [callback for callback in trainer.callbacks if callback not in ours]
 
     on_exception = teardown  # type: ignore[assignment]
 

@@ -47,7 +47,8 @@ class _Reader(nn.Module):
 
     def __init__(self, streams: int, width: int, rank: int) -> None:
         super().__init__()
-        self.gain = nn.Parameter(torch.ones(streams, width))
+        # The gates start near a half, so a gain of 2 lets a branch read what a plain norm gives.
+        self.gain = nn.Parameter(torch.full((streams, width), 2.0))
         self.down, self.up = _matrix(rank, streams * width), _matrix(streams * width, rank)
 
     def forward(self, state: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,50 +8,79 @@ from torch import Tensor, nn
 from orthores.residual.policy import Policy, SiteInfo
 from orthores.residual.rules.basic import Linear
 from orthores.residual.rules.shared import inverse_rms, per_feature
-from orthores.residual.update import Layer, Update, build_inner
+from orthores.residual.update import Layer, Update
 
 
 @dataclass(frozen=True)
 class PeriNorm(Policy):
-    """x + RMSNorm(f), with a learned gain that starts at 1.
+    """x + RMSNorm(f), on an embedding that is normed too. Each norm has a gain that starts at 1.
+
+    A GPT's embedding starts near 0.03, so without its norm the first update would drown it.
 
     Args:
         inner: The rule that adds the normed branch.
-        norm_embedding: Norm the embedding too, with a gain of its own. A GPT needs this: its
-            embedding starts near 0.03, and a first update of size 1 would drown it.
     """
 
     inner: Policy = Linear()
-    norm_embedding: bool | None = None
 
     def build(self, site: SiteInfo) -> nn.Module:
-        if self.norm_embedding and site.index == 0:
-            return _FirstUpdate(site, _PeriNormUpdate(site, build_inner(self.inner, site)))
-        return _PeriNormUpdate(site, self.inner.build(site))
+        update = BranchNorm(self.inner).build(site)
+        return _FirstSum(site, update) if site.index == 0 else update
 
 
-class _PeriNormUpdate(nn.Module):
+@dataclass(frozen=True)
+class BranchNorm(Policy):
+    """x + RMSNorm(f) alone, which is PeriNorm at every site but the first."""
+
+    inner: Policy = Linear()
+
+    def build(self, site: SiteInfo) -> nn.Module:
+        return _NormedSum(site, self.inner.build(site))
+
+
+def _normed(x: Tensor, gain: Tensor, dim: int) -> Tensor:
+    return x * inverse_rms(x, dim) * per_feature(gain, x, dim)
+
+
+class _NormedSum(nn.Module):
     def __init__(self, site: SiteInfo, inner: nn.Module) -> None:
         super().__init__()
         self.dim, self.inner = site.feature_dim, inner
         self.gain = nn.Parameter(torch.ones(site.width))
 
     def forward(self, x: Tensor, f: Tensor) -> Tensor:
-        normed = f * inverse_rms(f, self.dim) * per_feature(self.gain, f, self.dim)
+        normed = _normed(f, self.gain, self.dim)
         return self.inner(x, normed.to(torch.promote_types(x.dtype, f.dtype)))
 
 
-class _FirstUpdate(Update):
+class _FirstSum(nn.Module):
+    """Norms the embedding after the first branch has read it, which is all that a site can do."""
+
     def __init__(self, site: SiteInfo, update: nn.Module) -> None:
         super().__init__()
-        self.update, self.embedding_gain = update, nn.Parameter(torch.ones(site.width))
+        self.dim, self.update = site.feature_dim, update
+        self.embedding_gain = nn.Parameter(torch.ones(site.width))
+
+    def forward(self, x: Tensor, f: Tensor) -> Tensor:
+        return self.update(_normed(x, self.embedding_gain, self.dim).to(x.dtype), f)
+
+    def with_wiring(self) -> Update:
+        return _FirstUpdate(self.update, self.embedding_gain)
+
+
+class _FirstUpdate(Update):
+    """Norms the embedding before the first branch reads it, as the paper does."""
+
+    def __init__(self, update: nn.Module, embedding_gain: nn.Parameter) -> None:
+        super().__init__()
+        self.update, self.embedding_gain = update, embedding_gain
 
     @property
     def carries(self) -> None:
         return None
 
     def enter(self, x: Tensor) -> Tensor:
-        return (x * inverse_rms(x) * self.embedding_gain).to(x.dtype)
+        return _normed(x, self.embedding_gain, -1).to(x.dtype)
 
     def forward(self, x: Tensor, norm: Layer, branch: Layer) -> Tensor:
         return self.update(x, branch(norm(x)))

@@ -13,6 +13,9 @@ from orthores.residual.update import Layer, Update, build_inner
 class PostNorm(Policy):
     """N(x + F(x)), with the block's own norm. The model's final norm is skipped.
 
+    A new model's branches start from Xavier's weights, as both papers assume. GPT-2's are far
+    smaller than a normed stream.
+
     Args:
         deep: DeepNorm. With L blocks it multiplies x by (2L)^(1/4), and divides the initial value,
             output and MLP weights by (8L)^(1/4).
@@ -27,7 +30,7 @@ class PostNorm(Policy):
 
 
 class _PostNormUpdate(Update):
-    skips_final_norm = True
+    skips_final_norm = starts_from_xavier = True
 
     def __init__(self, site: SiteInfo, policy: PostNorm) -> None:
         super().__init__()
