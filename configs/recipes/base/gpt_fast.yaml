@@ -4,7 +4,6 @@
 model:
   policy: Linear
   positions: rotary
-  norm: rms
   mlp: relu2
   tie_head: false
   init: fan_in

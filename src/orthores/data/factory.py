@@ -13,7 +13,12 @@ from orthores.data.images.datamodule import ImageDataModule
 from orthores.data.images.folder import FolderDataModule, HubImageDataModule
 from orthores.data.plain import PlainData
 from orthores.data.summary import DataCheck
-from orthores.data.text.datasets import PythonDocsDataModule, ShakespeareDataModule, TextDataModule
+from orthores.data.text.datasets import (
+    PythonDocsDataModule,
+    PythonLibraryDataModule,
+    ShakespeareDataModule,
+    TextDataModule,
+)
 from orthores.data.text.hub import HubTextDataModule
 from orthores.data.text.token_files import TokenDataModule
 from orthores.errors import InputError
@@ -28,6 +33,7 @@ DATA_SETS: dict[str, type[LightningDataModule]] = {
     "imagenet": datasets.ImageNetDataModule,
     "folder": FolderDataModule,
     "python_docs": PythonDocsDataModule,
+    "python_library": PythonLibraryDataModule,
     "shakespeare": ShakespeareDataModule,
     "text": TextDataModule,
     "tokens": TokenDataModule,

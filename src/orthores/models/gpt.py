@@ -28,19 +28,21 @@ SIZES = {
     "gpt_7b": {"width": 4096, "depth": 32, "heads": 32},
 }
 
-Rotation = tuple[Tensor, Tensor]  # a cosine and a sine for each position and pair of features
+Rotation = tuple[Tensor, Tensor]  # a cosine and a sine for each position and feature
 
 
 def _rotation(x: Tensor, head_width: int, base: float) -> Rotation:
     """Rotary positions (Su et al., arXiv 2104.09864) for the tokens of `x`."""
     count = partial(torch.arange, device=x.device, dtype=torch.promote_types(x.dtype, torch.float))
     angles = count(x.shape[1])[:, None] * base ** (-count(0, head_width, 2) / head_width)
-    return angles.cos(), angles.sin()
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
 def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    (cos, sin), (first, second) = rotation, x.chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).type_as(x)
+    """Feature i is paired with the one that lies half a head further."""
+    cos, sin = (table.type_as(x) for table in rotation)
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
 
 
 class _Attention(nn.Module):

@@ -1,8 +1,10 @@
-"""`text`, and the two texts that have names of their own."""
+"""`text`, and the texts that have names of their own."""
 
 import hashlib
 import re
-from collections.abc import Mapping
+import sys
+import sysconfig
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -191,19 +193,21 @@ class TextDataModule(DocumentDataModule):
         return unused
 
 
-class PythonDocsDataModule(TextDataModule):
-    """The language reference that comes with Python: English that needs no download."""
+class BundledTextDataModule(TextDataModule):
+    """A text that comes with Python, and so needs no download."""
 
     takes_root = False
+    file_stem: ClassVar[str]
+
+    def passages(self) -> Iterable[str]:
+        raise NotImplementedError
 
     def find_files(self) -> dict[str, list[Path]]:
-        from pydoc_data.topics import topics
-
         self.refuse_unused_root(self.root)
-        # Many topics repeat others, which would put training text into validation.
-        paragraphs = re.split(r"\n{2,}", "\n\n".join(topics.values()))
+        # Many paragraphs repeat others, which would put training text into validation.
+        paragraphs = re.split(r"\n{2,}", "\n\n".join(self.passages()))
         text = "\n\n".join(dict.fromkeys(paragraphs))
-        path = self.cache_dir / "text" / f"python_docs-{entry_name(text)}.txt"
+        path = self.cache_dir / "text" / f"{self.file_stem}-{entry_name(text)}.txt"
 
         def is_intact() -> bool:
             return path.exists() and path.read_text("utf-8", "replace") == text
@@ -213,6 +217,30 @@ class PythonDocsDataModule(TextDataModule):
                 if not is_intact():
                     write_text(path, text)
         return {"train": [path]}
+
+
+class PythonDocsDataModule(BundledTextDataModule):
+    """The language reference that comes with Python: half a megabyte of English."""
+
+    file_stem = "python_docs"
+
+    def passages(self) -> Iterable[str]:
+        from pydoc_data.topics import topics
+
+        return topics.values()
+
+
+class PythonLibraryDataModule(BundledTextDataModule):
+    """The source of the top-level modules of Python's standard library: over four megabytes."""
+
+    file_stem = "python_library"
+
+    def passages(self) -> Iterable[str]:
+        files = Path(sysconfig.get_path("stdlib")).glob("*.py")
+        modules = [file for file in files if file.stem in sys.stdlib_module_names]
+        # Shuffled, so that related modules do not all fall into one split.
+        modules.sort(key=lambda file: entry_name(file.name))
+        return [file.read_text("utf-8") for file in modules]
 
 
 class ShakespeareDataModule(TextDataModule):
