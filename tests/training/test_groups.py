@@ -20,6 +20,7 @@ import orthores
 from orthores.config.reading import shipped_configs
 from orthores.errors import InputError
 from orthores.policies import HyperConnections, Orthogonal, ReZero, SiteInfo
+from orthores.retrofitting.values import ORDER_ATTRIBUTE
 from orthores.training.groups import groups_from_config
 from orthores.training.optimization import (
     build_optimizer,
@@ -237,8 +238,11 @@ class DefinedOutOfOrder(nn.Module):
         return self.head(self.blocks[0](self.between(self.blocks[1](self.embedding(x)))))
 
 
-def test_layers_decay_in_the_order_in_which_they_run():
+@pytest.mark.parametrize("has_own_sites", [False, True])
+def test_layers_decay_in_the_order_in_which_they_run(has_own_sites):
     net = orthores.retrofit(DefinedOutOfOrder(), Orthogonal(), torch.randn(3, 2, 2))
+    if has_own_sites:  # then `fit` leaves only an outline of the input
+        delattr(net, ORDER_ATTRIBUTE)
     rates = setting(net, build(net, factory=partial(SGD, lr=8), layer_decay=0.5), "lr")
     layers = "embedding", "blocks.1.linear1", "between", "blocks.0.linear1", "head", "unused"
     assert [rates[f"{layer}.weight"] for layer in layers] == [1, 2, 4, 4, 8, 1]

@@ -22,6 +22,7 @@ from orthores.retrofitting.rewriting import class_with_sites
 from orthores.retrofitting.tracing import Path, Trace, members
 from orthores.retrofitting.values import (
     EXAMPLE_ATTRIBUTE,
+    ORDER_ATTRIBUTE,
     map_tensors,
     outline,
     outputs_agree,
@@ -114,6 +115,8 @@ def _add_sites(model: nn.Module, example: Any, undo: ExitStack) -> Plan:
         raise
     except Exception as error:
         raise InputError(f"with sites in its blocks it fails with {error!r}") from error
+    setattr(model, ORDER_ATTRIBUTE, stock.parameters_read)
+    undo.callback(delattr, model, ORDER_ATTRIBUTE)
     return plan
 
 

@@ -88,6 +88,8 @@ class Trace(TorchFunctionMode):
         self.inputs: dict[int, tuple[str, Tensor]] = {}  # by step, with the argument's name
         self.layer_modules: dict[int, tuple[nn.Module, ...]] = {}  # as `Join.modules`, by step
         self.causal_steps = 0
+        self.parameters_read: list[str] = []  # their names, by first use
+        self._unread: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         self._with_role: dict[Role, int] = defaultdict(int)
         self._ancestors: list[int] = []
         self._active = self._discrete = 0
@@ -145,6 +147,7 @@ class Trace(TorchFunctionMode):
         inputs = list(tensors_in((args, kwargs)))[: 1 if name in _CONVERSIONS else None]
         if name.startswith("new_") or name.endswith("_like"):
             inputs = []
+        self.parameters_read += [self._unread.pop(t) for t in inputs if t in self._unread]
         sources = [(tensor, self._lineage(tensor)) for tensor in inputs]
         for output in outputs:
             if not isinstance(output, nn.Parameter):

@@ -9,6 +9,8 @@ from torch import Tensor
 
 # The attribute in which `retrofit` leaves an outline of its example, for `save`.
 EXAMPLE_ATTRIBUTE = "_orthores_example"
+# The one in which it leaves the parameters' names in the order of their first use.
+ORDER_ATTRIBUTE = "_orthores_order"
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

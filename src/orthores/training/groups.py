@@ -9,17 +9,15 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from orthores.compat import watching_operations
 from orthores.config.components import from_plain, import_object
 from orthores.data.plan import is_number
 from orthores.errors import InputError, one_line
-from orthores.models.witness import input_outline
-from orthores.residual.probe import call_model, side_pass
 from orthores.residual.site import find_sites, policy_parameters, undecayed_parameters
-from orthores.retrofitting.values import stand_in, tensors_in
+from orthores.retrofitting.tracing import Trace
+from orthores.retrofitting.values import EXAMPLE_ATTRIBUTE, ORDER_ATTRIBUTE, stand_in
 from orthores.training.muon import Muon
 
 DEFAULT = "default"  # the group of the parameters that no other group takes
@@ -162,6 +160,8 @@ def share_out(
         names[parameter].append(name)
     owners = _owners(net, names, groups)
     rules = set() if decay_policy else undecayed_parameters(net)
+    if layer_decay is not None:
+        _note_order_of_use(net)
     layers, depths = ([], {}) if layer_decay is None else layers_of(net)
 
     members: dict[tuple[int, int, bool, bool], list[nn.Parameter]] = {(0, 0, False, False): []}
@@ -295,7 +295,6 @@ def layers_of(net: nn.Module) -> tuple[list[str], dict[nn.Parameter, int]]:
     """
     try:
         blocks = dict(reversed(find_blocks(net).items()))
-        orders = list(net.parameters()), _in_order_of_use(net)
     except InputError as error:
         raise InputError(f"layer_decay: {error}") from error
     names = ["head", *blocks, "embedding"]
@@ -305,7 +304,9 @@ def layers_of(net: nn.Module) -> tuple[list[str], dict[nn.Parameter, int]]:
         for parameter in block.parameters()
     }
     depths: dict[nn.Parameter, int] = {}
-    for parameters in orders:
+    defined = dict(net.named_parameters())
+    used = [defined[name] for name in vars(net).get(ORDER_ATTRIBUTE, ()) if name in defined]
+    for parameters in list(defined.values()), used:
         first = next((place for place, p in enumerate(parameters) if p in in_blocks), 0)
         depths |= dict.fromkeys(parameters[:first], len(names) - 1)
         depth = 0
@@ -314,26 +315,16 @@ def layers_of(net: nn.Module) -> tuple[list[str], dict[nn.Parameter, int]]:
     return names, depths
 
 
-def _in_order_of_use(net: nn.Module) -> list[nn.Parameter]:
-    """The parameters that a pass reads, or none if the shapes of the input are unknown."""
-    parameters, outlined = dict(net.named_parameters()), input_outline(net)
-    # The network keeps their names, because it may be sharded by the next call.
-    known, used = vars(net).get("_order_of_use", ([], {}))
-    if outlined and known != list(parameters):
-        names: dict[Tensor, str] = {parameter: name for name, parameter in parameters.items()}
-        used = {}
-
-        def note(operation: Any, args: Any, kwargs: Any, result: Any) -> None:
-            used.update({names[tensor]: None for tensor in tensors_in(args) if tensor in names})
-
-        example = stand_in(outlined, next(net.parameters()))
-        try:
-            with side_pass(net), watching_operations(note):
-                call_model(net, example)
-        except Exception as error:  # a network can reject its input in any way
-            raise InputError(
-                f"cannot tell in which order the layers of {type(net).__name__} run, since a "
-                f"made-up input fails with {one_line(error)}; give their rates with groups"
-            ) from error
-        vars(net)["_order_of_use"] = list(parameters), used
-    return [parameters[name] for name in used]
+def _note_order_of_use(net: nn.Module) -> None:
+    """As `retrofit` does. The network keeps it, because it may be sharded by the next call."""
+    outlined = getattr(net, EXAMPLE_ATTRIBUTE, None)
+    if not outlined or ORDER_ATTRIBUTE in vars(net):
+        return
+    try:
+        trace = Trace(net, stand_in(outlined, next(net.parameters())))
+    except Exception as error:  # a network can reject its input in any way
+        raise InputError(
+            f"layer_decay: cannot tell in which order the layers of {type(net).__name__} run, "
+            f"since a made-up input fails with {one_line(error)}; give their rates with groups"
+        ) from error
+    setattr(net, ORDER_ATTRIBUTE, trace.parameters_read)
