@@ -27,9 +27,9 @@ class SiteInfo:
             apart from the others.
         tower: In a model with several streams, the one that the site is on, such as `decoder`.
         padding_mask: The model's argument that marks the real tokens of this stream, if any.
-        index: The site's place in `model.modules()` among all sites, from 0, which in a stock
-            model may not be the order in which they run. `apply_policy` fills it in.
+        index: The site's place in `find_sites(model)`, from 0. `apply_policy` fills it in.
         count: The number of sites in the model. `apply_policy` fills it in.
+        batch_dim: The axis of the examples: 1 where the sequence comes first.
     """
 
     name: str
@@ -45,6 +45,7 @@ class SiteInfo:
     padding_mask: str | None = "attention_mask"
     index: int = 0
     count: int = 0
+    batch_dim: int = 0
 
     @property
     def is_last(self) -> bool:
@@ -83,8 +84,8 @@ class Policy(ABC):
 
         The module, and any module inside it, may define:
 
-        - `advance(progress)`, which is called before each optimizer step. The site warns if it
-          runs without that, unless the module's `needs_progress()` returns False.
+        - `advance(progress)`, which is called before each optimizer step. Training without that
+          is an error, unless the module's `needs_progress()` returns False.
         - `decayed`, the names of those of its parameters that get weight decay.
         """
 

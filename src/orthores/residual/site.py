@@ -29,6 +29,7 @@ class ResidualSite(nn.Module):
         self.update = self.policy.build(info)
         self.runs_branch = False  # whether `update` is an `Update`
         self.progress: Progress | None = None
+        self.turn = 0  # its place in a pass, which `retrofit` finds
 
     def forward(self, x: Tensor, f: Tensor) -> Tensor:
         check_shapes(x, f)
@@ -68,7 +69,11 @@ def has_sites(model: nn.Module) -> bool:
 
 
 def find_sites(model: nn.Module) -> list[ResidualSite]:
-    """The model's sites, in the order of `model.modules()`. It is an error to have none."""
+    """The model's sites. It is an error to have none.
+
+    Those of one call of `retrofit` come in the order in which they run, and others in that of
+    `model.modules()`.
+    """
     sites = [module for module in model.modules() if isinstance(module, ResidualSite)]
     if not sites:
         raise InputError(
@@ -78,6 +83,8 @@ def find_sites(model: nn.Module) -> list[ResidualSite]:
     names = Counter(site.info.name for site in sites)
     if len(names) < len(sites):
         raise InputError(f"more than one site is named {names.most_common(1)[0][0]!r}")
+    if len({site.turn for site in sites}) == len(sites):
+        sites.sort(key=lambda site: site.turn)
     return sites
 
 

@@ -55,9 +55,12 @@ class ProjectingUpdate(nn.Module):
     def __init__(self, site: SiteInfo, scope: Scope, eps: float) -> None:
         super().__init__()
         self.site, self.scope, self.eps = site, scope, eps
+        self.batch_dim = site.batch_dim
 
     def dims(self, x: Tensor) -> Dims:
-        return self.site.feature_dim if self.scope == "feature" else tuple(range(1, x.ndim))
+        if self.scope == "feature":
+            return self.site.feature_dim
+        return tuple(dim for dim in range(x.ndim) if dim != self.batch_dim)
 
     def project(self, x: Tensor, f: Tensor, gate: Tensor | None = None) -> Tensor:
         keep_output = self.site.read_only_output
@@ -70,6 +73,10 @@ class ProjectingUpdate(nn.Module):
 class _OrthogonalUpdate(ProjectingUpdate):
     def forward(self, x: Tensor, f: Tensor) -> Tensor:
         return self.project(x, f)
+
+
+def global_updates(model: nn.Module) -> list[ProjectingUpdate]:
+    return [m for m in model.modules() if isinstance(m, ProjectingUpdate) and m.scope == "global"]
 
 
 def check_projection(scope: str, eps: float) -> None:
