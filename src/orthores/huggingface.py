@@ -11,12 +11,13 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from orthores.errors import InputError
-from orthores.exchange.rule_file import RULE_FILE, load_rule, save_rule
+from orthores.exchange.rule_file import load_rule
+from orthores.residual.guard import guard_of
 from orthores.residual.probe import StreamRecorder
 from orthores.residual.site import advance, find_sites
 from orthores.residual.spec import reloadable_spec
 from orthores.residual.statistics import Statistic, by_name
-from orthores.retrofitting.guards import rule_stored_beside
+from orthores.retrofitting.rule_format import RULE_FILE, save_rule
 from orthores.retrofitting.values import map_tensors
 
 try:
@@ -30,9 +31,13 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 
 def unfreeze_rule(model: _Model) -> _Model:
-    """Let the rule's parameters train again after PEFT froze them, and return the model."""
+    """Let the rule's parameters train again after PEFT froze them, and return the model.
+
+    Freezing them after this call counts as meant.
+    """
     for site in find_sites(model):
         site.requires_grad_(True)
+        guard_of(site).must_learn = False
     return model
 
 
@@ -79,8 +84,7 @@ class RuleCallback(TrainerCallback):
     ) -> None:
         if self.trainer.args.should_save:
             save_rule(self.model, output_dir or self.trainer.args.output_dir)
-        with rule_stored_beside(self.model):
-            stock(output_dir, *args, **kwargs)
+        stock(output_dir, *args, **kwargs)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step > 0:

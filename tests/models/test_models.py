@@ -47,10 +47,10 @@ def test_vit_parameters_and_flops_follow_the_formulas(arch, d, blocks):
     }
 
 
-@pytest.mark.filterwarnings("ignore:this policy depends on the step")
 @pytest.mark.parametrize("name", OVERLAYS)
 def test_a_hook_on_the_last_block_changes_nothing(name):
     net = tiny_model("vit_nano", OVERLAYS[name], drop_path=0.2).double()
+    orthores.advance(net, step=0)
     unwatched, tokens = logits_and_gradients(net), []
     net.blocks[-1].register_forward_hook(lambda block, args, y: tokens.append(y.shape[1]))
     torch.testing.assert_close(unwatched, logits_and_gradients(net))

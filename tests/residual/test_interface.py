@@ -230,18 +230,26 @@ class TimedUpdate(nn.Module):
 
 
 @pytest.mark.parametrize("policy", [Timed(), Fade(), HyperConnections(inner=Timed())], ids=repr)
-def test_any_rule_that_is_never_advanced_warns(policy):
-    net, never = tiny_gpt(policy), partial(pytest.warns, UserWarning, match="orthores.advance")
-    with never():
-        net(token_ids())
-    with warnings.catch_warnings(action="error"):
-        net.eval()(token_ids())  # new weights are at step 0
-    net.load_state_dict(net.state_dict())
-    with never():
-        net(token_ids())
+@pytest.mark.parametrize("mode", ["train", "eval", "compiled"])
+def test_a_rule_that_is_never_advanced_runs_but_does_not_train(policy, mode):
+    net = copy.deepcopy(tiny_gpt(policy, depth=1)).train(mode != "eval")
+    if mode == "compiled":
+        torch.compiler.reset()
+        net.compile(backend="eager")
+    loss = net(token_ids()).sum()
+    with pytest.raises(InputError, match=r"nobody advances it; call orthores\.advance"):
+        loss.backward()
     orthores.advance(net, step=0)
+    net(token_ids()).sum().backward()
+
+
+def test_loaded_weights_ask_for_their_step():
+    net = tiny_gpt(Fade()).eval()
     with warnings.catch_warnings(action="error"):
-        net.train()(token_ids())
+        net(token_ids())  # new weights are at step 0
+    net.load_state_dict(net.state_dict())
+    with pytest.warns(UserWarning, match="after loading weights"):
+        net(token_ids())
 
 
 def test_a_rule_that_needs_no_step_does_not_warn():
@@ -249,7 +257,7 @@ def test_a_rule_that_needs_no_step_does_not_warn():
     net.load_state_dict(net.state_dict())
     with warnings.catch_warnings(action="error"):
         net(token_ids())
-        tiny_gpt(Stochastic(1))(token_ids())
+        tiny_gpt(Stochastic(1))(token_ids()).sum().backward()
 
 
 @pytest.mark.parametrize(

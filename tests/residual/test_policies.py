@@ -22,7 +22,6 @@ from orthores.policies import (
 from orthores.residual.spec import SHIPPED
 from tests.tiny import ALL_OVERLAYS, OVERLAYS, SHAPES, images, logits_and_gradients, tiny_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:this policy depends on the step")
 both_families = pytest.mark.parametrize("arch", SHAPES)
 X, F = torch.randn(2, 3, 5, 8, dtype=torch.double, generator=torch.Generator().manual_seed(0))
 F_PAR = X * (X * F).sum(-1, keepdim=True) / (X.square().sum(-1, keepdim=True) + 1e-6)

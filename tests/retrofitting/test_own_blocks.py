@@ -11,8 +11,10 @@ import torchvision
 from torch import nn
 
 import orthores
+from orthores.exchange.rule_file import load_rule
 from orthores.policies import Linear, Negative, Orthogonal, PerLayer
 from orthores.retrofitting import installing, register_block, registry, rewriting
+from orthores.retrofitting.rule_format import save_rule
 from tests.retrofitting.families import build
 
 TOKENS = torch.randn(2, 3, 4, generator=torch.Generator().manual_seed(0))
@@ -264,3 +266,53 @@ def test_our_own_models_take_a_new_policy():
     net = orthores.create_model("vit_nano", num_classes=2, image_size=8, depth=2)
     orthores.retrofit(net, Linear(), torch.randn(1, 3, 8, 8))
     assert set(orthores.site_rules(net).values()) == {"Linear()"}
+
+
+def encoder_layer(batch_first=False):
+    torch.manual_seed(0)
+    return nn.TransformerEncoderLayer(4, 2, 8, 0.0, norm_first=True, batch_first=batch_first)
+
+
+@pytest.mark.parametrize("examples", [1, 2])
+@pytest.mark.parametrize("starts_at_zero", [False, True])
+def test_the_global_scope_takes_each_example_alone_where_the_sequence_comes_first(
+    examples, starts_at_zero
+):
+    policy, model = Orthogonal(scope="global"), encoder_layer()
+    expected = orthores.retrofit(encoder_layer(batch_first=True), policy, TOKENS)
+    if starts_at_zero:
+        nn.init.zeros_(model.self_attn.out_proj.weight)
+    orthores.retrofit(model, policy, TOKENS[:examples].transpose(0, 1))
+    model.load_state_dict(expected.state_dict())
+    torch.testing.assert_close(model(TOKENS.transpose(0, 1)).transpose(0, 1), expected(TOKENS))
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be rebuilt")
+@pytest.mark.parametrize("batch_dim", [0, 1])
+def test_a_stored_global_rule_keeps_the_axis_that_it_was_trained_with(tmp_path, batch_dim):
+    model = orthores.retrofit(encoder_layer(), Orthogonal(scope="global"), TOKENS)
+    for site in orthores.find_sites(model):
+        site.update.batch_dim = batch_dim
+    orthores.save(model, tmp_path)
+    save_rule(model, tmp_path)
+    loaded = orthores.load(tmp_path, model=encoder_layer()), load_rule(encoder_layer(), tmp_path)
+    torch.testing.assert_close([net(TOKENS) for net in loaded], [model(TOKENS)] * 2)
+
+
+class Backwards(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(Plain() for _ in range(3))
+
+    def forward(self, x):
+        for layer in reversed(self.layers):
+            x = layer(x)
+        return x
+
+
+def test_sites_come_in_the_order_in_which_they_run():
+    model = orthores.retrofit(Backwards(), Orthogonal(), TOKENS)
+    sites = orthores.find_sites(model)
+    assert [site.info.name for site in sites] == list(orthores.measure_stream(model, TOKENS))
+    assert sites[0] is model.layers[2].mlp_residual
+    assert [site.info.index for site in sites] == [0, 1, 2]

@@ -70,7 +70,11 @@ def test_rezero_can_train_a_model_whose_branches_timm_starts_at_zero():
     net(torch.randn(4, 3, 32, 32)).square().sum().backward()
     assert all(site.update.alpha.grad != 0 for site in orthores.find_sites(net))
 
-    stock = timm.create_model("test_resnet")
-    with pytest.warns(UserWarning, match="neither will ever train"):
-        orthores.retrofit(stock, ReZero(), torch.randn(2, 3, 32, 32))
+    images = torch.randn(2, 3, 32, 32)
+    stock = orthores.retrofit(timm.create_model("test_resnet"), ReZero(), images)
+    with pytest.raises(orthores.InputError, match="neither can ever train"):
+        stock(images).sum().backward()
     assert not stock.layer1[0].bn2.weight.any()
+    for norm in (module for module in stock.modules() if isinstance(module, torch.nn.BatchNorm2d)):
+        torch.nn.init.ones_(norm.weight)
+    stock(images).sum().backward()

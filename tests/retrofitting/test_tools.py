@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from accelerate import Accelerator
 from torchvision.models.feature_extraction import create_feature_extractor
 
 import orthores
@@ -116,12 +117,26 @@ def test_the_best_model_comes_back_with_its_rule(tmp_path):
     assert trainer.evaluate()["eval_loss"] == pytest.approx(trainer.state.best_metric)
 
 
-def test_a_frozen_rule_warns_when_it_trains():
-    model = with_lora(orthores.retrofit(llama(), ReZero(), TEXTS)).train()
-    with pytest.warns(UserWarning, match="ReZero are frozen.*unfreeze_rule"):
-        loss(model)
+PROMPT = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+
+
+@pytest.mark.parametrize("wrap", [with_lora, lambda model: peft.get_peft_model(model, PROMPT)])
+def test_a_rule_that_peft_froze_does_not_train_until_it_is_thawed(wrap):
+    model = wrap(orthores.retrofit(llama(), ReZero(), TEXTS))
+    unusable = loss(model)
+    with pytest.raises(orthores.InputError, match=r"parameters of ReZero.*unfreeze_rule"):
+        unusable.backward()
     loss(unfreeze_rule(model)).backward()
     assert all(site.update.alpha.grad != 0 for site in orthores.find_sites(model))
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda m: unfreeze_rule(with_lora(m))])
+def test_a_rule_may_be_frozen_on_purpose(wrap):
+    model = wrap(orthores.retrofit(llama(), StreamScale(), TEXTS))
+    for site in orthores.find_sites(model):
+        site.requires_grad_(False)
+    loss(model).backward()
+    assert any(parameter.grad is not None for parameter in model.parameters())
 
 
 SAVERS = {
@@ -129,16 +144,23 @@ SAVERS = {
     "a copy": lambda model, folder: copy.deepcopy(model).save_pretrained(folder),
     "given weights": lambda m, folder: m.save_pretrained(folder, state_dict=m.state_dict()),
     "an adapter": lambda model, folder: with_lora(model).save_pretrained(folder),
+    "its body": lambda model, folder: model.model.save_pretrained(folder),
+    "a Trainer": lambda model, folder: transformers.Trainer(
+        model, transformers.TrainingArguments(folder, use_cpu=True)
+    ).save_model(),
+    "accelerate": lambda model, folder: Accelerator(cpu=True).save_model(model, folder),
 }
 
 
 @pytest.mark.parametrize("saver", SAVERS)
-def test_a_stock_saver_warns_unless_the_rule_is_linear(tmp_path, saver):
-    with pytest.warns(UserWarning, match="does not keep the residual rule Orthogonal"):
-        SAVERS[saver](orthores.retrofit(llama(), Orthogonal(), TEXTS), tmp_path)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*residual rule")
-        SAVERS[saver](orthores.retrofit(llama(), Linear(), TEXTS), tmp_path)
+def test_a_stock_saver_writes_the_rule(tmp_path, saver):
+    model = orthores.retrofit(llama(), LEARNED, TEXTS)
+    orthores.advance(model, step=1, total_steps=4)
+    for site in orthores.find_sites(model):
+        site.update.alpha.data += 0.3
+    expected = loss(model)
+    SAVERS[saver](model, tmp_path)
+    assert torch.equal(loss(load_rule(llama(), tmp_path, TEXTS)), expected)
 
 
 def test_a_loaded_model_warns_under_a_new_rule_but_not_under_its_own(tmp_path):

@@ -43,10 +43,11 @@ def test_a_stored_language_run_with_two_optimizers_continues(tmp_path):
     assert found.folder == folder
 
 
-def test_a_stored_rule_has_its_parameters_and_its_step():
+@pytest.mark.parametrize("stored", ["rule_v1", "rule_v2"])
+def test_a_stored_rule_has_its_parameters_and_its_step(stored):
     sizes = {"vocab_size": 5, "context": 4, "width": 4, "depth": 1, "heads": 1}
     net = orthores.create_model("gpt_nano", policy=Linear(), **sizes)
-    sites = orthores.find_sites(load_rule(net, SAMPLES / "rule_v1"))
+    sites = orthores.find_sites(load_rule(net, SAMPLES / stored))
     assert sites[0].policy == LayerScale(inner=Fade(steps=12))
     assert torch.cat([site.update.gain for site in sites]).tolist() == list(range(8))
     assert sites[0].update.inner.gate == 3 / 12

@@ -22,8 +22,7 @@ from orthores.residual.policy import Policy
 from orthores.residual.rules.basic import Linear
 from orthores.residual.site import ResidualSite, advance, find_sites, has_sites
 from orthores.residual.spec import from_spec, is_same_policy
-from orthores.retrofitting import retrofit
-from orthores.retrofitting.pretrained import OtherFunctionWarning
+from orthores.retrofitting.installing import install_policy
 from orthores.retrofitting.values import EXAMPLE_ATTRIBUTE, stand_in
 from orthores.storage.checkpoint import Checkpoint, read_tensors
 
@@ -141,12 +140,9 @@ def restore(
     if has_sites(model):
         apply_policy(model, policy)
     else:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*start at zero")  # only until the weights are in
-            warnings.simplefilter("ignore", OtherFunctionWarning)  # they will be replaced
-            retrofit(model, policy, _example(stored, model) if example is None else example)
+        install_policy(model, policy, _example(stored, model) if example is None else example)
     sites = [site.info.name for site in find_sites(model)]
-    if stored.sites not in (None, sites):
+    if stored.sites is not None and sorted(stored.sites) != sorted(sites):
         raise InputError(f"was saved with the sites {stored.sites}, but this model has {sites}")
     if replaced and len(backbone) < len(stored.weights):
         warnings.warn("the learned parameters of the stored policy are left out", stacklevel=3)

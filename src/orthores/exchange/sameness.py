@@ -8,6 +8,7 @@ from torch import nn
 from orthores.errors import InputError, one_line
 from orthores.models.witness import Witness, departure_from
 from orthores.residual.policy import walk
+from orthores.residual.rules.basic import global_updates
 from orthores.residual.site import find_sites
 from orthores.storage.checkpoint import Checkpoint
 from orthores.storage.imports import imported_source
@@ -48,6 +49,10 @@ def require_function_of_export(
 def _fault(witness: Witness, net: nn.Module) -> str:
     try:
         departure = departure_from(witness, net)
+        if departure and any(update.batch_dim for update in global_updates(net)):
+            for update in global_updates(net):  # earlier releases trained with axis 0 as the batch
+                update.batch_dim = 0
+            departure = departure_from(witness, net)
     except Exception as error:
         return f"it fails on an input that it took then ({one_line(error)})"
     return f"its output for a stored input is off by {departure:.2%}" if departure else ""

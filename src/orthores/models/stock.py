@@ -16,7 +16,7 @@ from orthores.residual.policy import Policy
 from orthores.residual.rules.basic import Linear
 from orthores.residual.rules.learned import starts_closed
 from orthores.residual.site import ResidualSite
-from orthores.retrofitting.installing import retrofit, warn_of_stuck_sites
+from orthores.retrofitting.installing import mark_stuck_sites, retrofit
 from orthores.retrofitting.pretrained import warn_if_function_changes
 from orthores.retrofitting.values import image_outline, stand_in
 
@@ -102,7 +102,7 @@ def create_timm_model(
         warn_if_function_changes(model, arch)
     else:
         _open_branches(model)
-    warn_of_stuck_sites(model, example)
+    mark_stuck_sites(model, example)
     return model
 
 

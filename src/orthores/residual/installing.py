@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from orthores.errors import InputError
+from orthores.residual.guard import guard_of
 from orthores.residual.policy import Policy, SiteInfo, children, timed_parts, walk
 from orthores.residual.rules.per_layer import PerLayer
 from orthores.residual.rules.scheduled import Switch
@@ -77,10 +78,8 @@ def _install(site: ResidualSite, update: nn.Module, *, runs_branch: bool) -> Non
         del site.forward
     site.update, site.runs_branch = update.train(site.training), runs_branch
     _freeze(site, [])
-    if timed_parts(update):
-        reminder = _Reminder(site)
-        update.register_forward_pre_hook(reminder.warn_if_never_advanced)
-        update.register_load_state_dict_post_hook(reminder.note_load)
+    if timed_parts(update) or list(update.parameters()):
+        guard_of(site)
 
 
 def _freeze(site: ResidualSite, skipped: list[nn.Parameter]) -> None:
@@ -88,30 +87,6 @@ def _freeze(site: ResidualSite, skipped: list[nn.Parameter]) -> None:
     for parameter in vars(site).get("_frozen", ()):
         parameter.requires_grad_(True)
     vars(site)["_frozen"] = [parameter.requires_grad_(False) for parameter in skipped]
-
-
-class _Reminder:
-    """Hooks for an update that depends on the step."""
-
-    def __init__(self, site: ResidualSite) -> None:
-        self.site, self.loaded = site, False
-
-    def note_load(self, update: nn.Module, incompatible_keys: object) -> None:
-        """A state dict does not say at which step its weights were trained."""
-        self.loaded = True
-
-    def warn_if_never_advanced(self, update: nn.Module, args: object) -> None:
-        if torch.compiler.is_compiling() or self.site.progress is not None:
-            return
-        parts = timed_parts(update)
-        needed = any(getattr(part, "needs_progress", lambda: True)() for part in parts)
-        if needed and (update.training or self.loaded):
-            warnings.warn(
-                "this policy depends on the step, but is still at step 0: call "
-                "orthores.advance(model, step=..., epoch=..., seed=...) before each optimizer step "
-                "and after loading weights",
-                stacklevel=1,
-            )
 
 
 def _refuse_global_scope(policy: Policy, updates: list[nn.Module]) -> None:

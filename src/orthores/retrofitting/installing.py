@@ -1,6 +1,5 @@
 """Putting sites into a model, and taking them out again unless they prove right."""
 
-import warnings
 from collections import defaultdict
 from contextlib import ExitStack
 from types import MethodType
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from orthores.errors import InputError
+from orthores.residual.guard import guard_of
 from orthores.residual.installing import apply_policy
 from orthores.residual.policy import Policy
 from orthores.residual.probe import StreamRecorder, call_model, side_pass
@@ -47,31 +47,32 @@ def retrofit(model: _Model, policy: Policy, example_input: Any) -> _Model:
     """
     if not isinstance(policy, Policy):
         raise TypeError(f"policy must be a Policy object such as Orthogonal(), not {policy!r}")
-    with ExitStack() as undo:
-        plan = add_sites(model, example_input, undo)
-        apply_policy(model, policy)
-        _check_devices(plan)
-        undo.pop_all()
-    if plan.owners:
-        watch_saving(model)
-    setattr(model, EXAMPLE_ATTRIBUTE, outline(example_input))
-    warn_of_stuck_sites(model, example_input)
+    install_policy(model, policy, example_input)
+    mark_stuck_sites(model, example_input)
     if source := pretrained_source(model):
         warn_if_function_changes(model, source)
     return model
 
 
-def warn_of_stuck_sites(model: nn.Module, example: Any) -> None:
-    closed = [site.info.name for site in find_sites(model) if starts_closed(site.update)]
-    statistics = (
-        StreamRecorder().measure(model, map_tensors(Tensor.clone, example)) if closed else {}
-    )
-    if stuck := [name for name in closed if statistics[name]["f_norm"] == 0]:
-        warnings.warn(
-            f"{len(stuck)} branches, such as {stuck[0]}, start at zero, as ReZero's alpha does, so "
-            "neither will ever train; start them elsewhere, as with timm's zero_init_last=False",
-            stacklevel=3,
-        )
+def install_policy(model: nn.Module, policy: Policy, example: Any) -> None:
+    """`retrofit` without a look at the weights, for those that were trained under `policy`."""
+    with ExitStack() as undo:
+        plan = add_sites(model, example, undo)
+        apply_policy(model, policy)
+        _check_devices(plan)
+        undo.pop_all()
+    if plan.owners:
+        watch_saving(model)
+    setattr(model, EXAMPLE_ATTRIBUTE, outline(example))
+
+
+def mark_stuck_sites(model: nn.Module, example: Any) -> None:
+    """Only training refuses them, because other weights may still be loaded."""
+    closed = [site for site in find_sites(model) if starts_closed(site.update)]
+    if closed:
+        statistics = StreamRecorder().measure(model, map_tensors(Tensor.clone, example))
+        for site in closed:
+            guard_of(site).is_stuck = statistics[site.info.name]["f_norm"] == 0
 
 
 def add_sites(model: nn.Module, example: Any, undo: ExitStack) -> Plan:
@@ -131,8 +132,10 @@ def _install(plan: OwnerPlan, undo: ExitStack) -> None:
         if is_bound and kept.__func__ is getattr(stock_class, kept.__name__, None):
             undo.callback(setattr, owner, name, kept)
             setattr(owner, name, MethodType(getattr(type(owner), kept.__name__), owner))
-    for attribute, (info, _) in plan.sites.items():
-        owner.add_module(attribute, StockSite(info).train(owner.training))
+    for attribute, (info, connection) in plan.sites.items():
+        site = StockSite(info).train(owner.training)
+        site.turn = connection.join.step
+        owner.add_module(attribute, site)
         undo.callback(delattr, owner, attribute)
 
 

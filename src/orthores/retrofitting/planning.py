@@ -17,7 +17,13 @@ from orthores.retrofitting.grouping import find_blocks, find_towers
 from orthores.retrofitting.registry import BlockLayout, registration_of, released_layout
 from orthores.retrofitting.rewriting import Edit, Unwritable, edits_for
 from orthores.retrofitting.tracing import Join, Trace
-from orthores.retrofitting.traits import infer_axis, infer_kinds, is_causal, padding_mask
+from orthores.retrofitting.traits import (
+    infer_axis,
+    infer_kinds,
+    is_causal,
+    padding_mask,
+    sequence_first_shapes,
+)
 
 _NOT_RUN = (
     "does not run on the example; give an input that reaches it, or call "
@@ -151,6 +157,8 @@ def _site_infos(
         causal = any(layout and layout.causal for layout in layouts) or is_causal(
             model, example, tower
         )
+        # A causal tower is spared the pass, since it cannot have the global scope.
+        sequence_first = set() if causal else sequence_first_shapes(model, example, tower)
         mask = padding_mask(name, tower) if len(towers) > 1 else "attention_mask"
         prefix = "" if as_released or not name else f"{name}."
         for index, block in enumerate(find_blocks(model, tower, kinds, declared.__contains__)):
@@ -170,6 +178,7 @@ def _site_infos(
                     causal=causal,
                     tower=prefix.removesuffix("."),
                     padding_mask=mask,
+                    batch_dim=int(c.join.shape in sequence_first),
                 )
     return infos
 

@@ -13,7 +13,7 @@ _LONG_RUN = {"total_steps": 10**9, "steps_per_epoch": 10**4}
 
 
 class OtherFunctionWarning(UserWarning):
-    """A class of its own, for loaders that know better and for users who mean it."""
+    """A class of its own, for users who mean it."""
 
 
 def pretrained_source(model: nn.Module) -> str | None:

@@ -77,10 +77,17 @@ class Join:
 class Trace(TorchFunctionMode):
     """Runs the example through the model and keeps what it saw.
 
-    With `disturb`, the middle token of that step's result is changed on the way.
+    With `disturb`, the middle token of that step's result is changed on the way, by noise that is
+    `strength` times its size.
     """
 
-    def __init__(self, model: nn.Module, example: Any, disturb: tuple[int, int] | None = None):
+    def __init__(
+        self,
+        model: nn.Module,
+        example: Any,
+        disturb: tuple[int, int] | None = None,
+        strength: float = 1.0,
+    ):
         super().__init__()
         self.joins: list[Join] = []
         self.sums: set[Location] = set()  # joins or not
@@ -93,7 +100,7 @@ class Trace(TorchFunctionMode):
         self._with_role: dict[Role, int] = defaultdict(int)
         self._ancestors: list[int] = []
         self._active = self._discrete = 0
-        self._disturb = disturb
+        self._disturb, self._strength = disturb, strength
         self._modules = set(model.modules())
         self._lineages = WeakTensorKeyDictionary()
         example = self._enter(model, example)
@@ -209,7 +216,7 @@ class Trace(TorchFunctionMode):
         tensor = tensor.clone()
         tokens = tensor.movedim(axis, -1)
         token = tokens[len(tokens) // 2, tokens.shape[1] // 2]
-        token += _fixed_noise(token) * (token.abs().mean() + 0.1)
+        token += self._strength * _fixed_noise(token) * (token.abs().mean() + 0.1)
         return tensor
 
     def _record(

@@ -1,9 +1,10 @@
-"""A connection's kind and feature axis, and a tower's causality and padding mask."""
+"""A connection's kind and feature axis, and a tower's causality, batch axis and padding mask."""
 
+import math
 import re
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from orthores.retrofitting.connections import Connection
 from orthores.retrofitting.operations import Role
@@ -92,6 +93,37 @@ def _one_sided(change: Tensor) -> bool:
         return False
     # Not exactly zero, as experts round differently when another token takes another route.
     return bool(later.max() > 0 and earlier.max() <= 0.02 * later.max())
+
+
+def sequence_first_shapes(model: nn.Module, example: Any, tower: list[Connection]) -> set[Size]:
+    """The shapes of the streams in which a token reaches others along the first axis alone.
+
+    The token is made NaN, which passes even through weights that start at zero.
+    """
+    sequences = [c for c in tower if c.join.fingerprint is not None]
+    if not sequences or infer_axis(sequences[0], sequences) != -1:
+        return set()
+    first = sequences[0]
+    disturb = first.stream.term.last, -1
+    try:
+        disturbed = Trace(model, example, disturb, math.nan)
+    except Exception:  # a model may refuse NaN in any way
+        disturbed = Trace(model, example, disturb)
+    reached = [
+        (before.shape, ~after.fingerprint.isclose(before.fingerprint, rtol=1e-4, atol=1e-4))
+        for before, after in zip(first.trace.joins, disturbed.joins, strict=False)
+        if before.fingerprint is not None
+        and after.fingerprint is not None
+        and before.shape == after.shape
+    ]
+    return {
+        shape
+        for shape, tokens in reached
+        if tokens.any(1).sum() > 1
+        and tokens.any(0).sum() == 1
+        # A later stage may fold an image's windows, of one token each, into the batch.
+        and (shape[1] > 1 or shape == first.join.shape)
+    }
 
 
 def padding_mask(name: str, tower: list[Connection]) -> str | None:
