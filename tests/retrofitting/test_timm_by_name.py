@@ -3,7 +3,6 @@ import timm
 import torch
 
 import orthores
-from orthores.models.stock import pretrained_normalization
 from orthores.policies import Linear, ReZero, Unified
 
 
@@ -33,7 +32,8 @@ def test_options_reach_the_model():
     assert net.patch_embed.num_patches == 16
     assert net.blocks[-1].drop_path1.drop_prob == 0.25
     assert net.grad_checkpointing
-    assert pretrained_normalization(net) == ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
+    expected = net.data_memory["preprocessing"]
+    assert expected["mean"] == expected["std"] == [0.5, 0.5, 0.5]
 
 
 @pytest.mark.parametrize(

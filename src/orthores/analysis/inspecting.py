@@ -13,50 +13,33 @@ import pandas as pd
 from lightning.pytorch.utilities.data import extract_batch_size
 from tqdm import tqdm
 
+from orthores.analysis.features import Unreadable, read_features
 from orthores.analysis.figure import depth_figure
 from orthores.analysis.inspection import Inspection, Values
-from orthores.config.layers import Assignment, flatten, last_value
-from orthores.data.base import DataModule
+from orthores.analysis.subjects import Subject, exact_float32, open_subject
+from orthores.config.layers import Assignment
 from orthores.data.batch_loader import BatchLoader
 from orthores.data.plan import spread_indices
-from orthores.data.summary import DataSummary, TrainedOn
 from orthores.data.text.windows import ScoringWindows
 from orthores.errors import InputError, plain_messages
-from orthores.exchange import load
 from orthores.exchange.export_folder import DESCRIPTION
-from orthores.models.factory import find_architecture
+from orthores.models.factory import output_layers
 from orthores.reports import style
 from orthores.reports.discovery import read_comparison
 from orthores.reports.report import file_suffixes
 from orthores.reports.saving import save_plot
 from orthores.reports.table import Table, to_csv
-from orthores.residual.site import find_sites
 from orthores.residual.spec import short_name
 from orthores.residual.statistics import Statistic, by_name
-from orthores.runs.config import RunConfig
-from orthores.runs.configuring import as_flags, read_config
-from orthores.runs.experiment import build_task, configured_network
+from orthores.runs.configuring import as_flags
 from orthores.runs.hardware import misconfiguration_as_input_error, resolve_hardware, trainer_on
-from orthores.runs.scoring import LoadingWeights, data_for_scoring, open_checkpoint
+from orthores.runs.scoring import LoadingWeights
 from orthores.scores import Score
 from orthores.seeds import fixed_randomness
-from orthores.storage.checkpoint import Checkpoint
 from orthores.storage.files import write_text
 from orthores.storage.run_folder import RunFolder
-from orthores.training.task import Task
 
 MAX_EXAMPLES, MAX_TOKENS = 256, 16_384  # unless a cap is given
-_PRETRAINED = ("hf/", "timm/")
-_SMALL_BATCH = {"data.batch_size": 8}  # where no run says what fits
-
-
-class _Subject(NamedTuple):
-    name: str
-    config: RunConfig
-    data: DataModule
-    summary: DataSummary
-    task: Task
-    checkpoint: Checkpoint | None = None  # if the task does not have its weights yet
 
 
 class _Finding(NamedTuple):
@@ -116,8 +99,8 @@ def inspect_with(
         (out := out.expanduser()).mkdir(parents=True, exist_ok=True)
 
     def measure(model: str | None, score: str | None, **names: Any) -> _Finding:
-        with fixed_randomness("inspect"):
-            found = _measure(_open(model, flags), cap, score, further)
+        with fixed_randomness("inspect"), exact_float32():
+            found = _measure(open_subject(model, flags, "inspect"), cap, score, further)
         for site, values in found.values.items():
             rows.extend(
                 names | {"site": site, "statistic": k, "value": v} for k, v in values.items()
@@ -175,7 +158,7 @@ def inspect_with(
 
 
 def _measure(
-    subject: _Subject, cap: int | None, name: str | None, further: list[Statistic]
+    subject: Subject, cap: int | None, name: str | None, further: list[Statistic]
 ) -> _Finding:
     """Within a validation, so that the task's and the data's own hooks run as they do there."""
     config, task, data = subject.config, subject.task, subject.data.for_trainer()
@@ -188,6 +171,8 @@ def _measure(
     if hardware.world_size > 1:
         raise InputError("trainer.devices: inspect runs on one device")
 
+    if not subject.has_head:
+        _fit_head(subject)
     cap = cap or min(MAX_EXAMPLES, -(-MAX_TOKENS // subject.data.units_per_example))
     loader, total = data.val_dataloader(), subject.summary.sizes.get("val")
     if isinstance(loader, BatchLoader) and total:  # from all over a split, as it may be sorted
@@ -226,59 +211,18 @@ def _measure(
     return _Finding(inspection.values(), score, model, examples, int(task.last_scores["samples"]))
 
 
-def _open(source: str | None, given: list[Assignment]) -> _Subject:
-    path, flags = Path(source or "").expanduser(), [one for one in given if one.is_flag]
-    for flag in flags:
-        if not flag.is_under("data", "task", "model", "trainer.accelerator", "trainer.devices"):
-            raise InputError(f"{flag.where} is not an option of inspect")
-    if source is None or (source.startswith(_PRETRAINED) and not path.exists()):
-        return _pretrained([*as_flags({"model.arch": source} if source else {}), *given])
-    if not path.is_dir():
-        opened = open_checkpoint(path, given, "inspect")
-        data, summary = opened.open_data("validate")
-        task, checkpoint = opened.build_task(summary), opened.checkpoint
-        name = f"{checkpoint.architecture['arch']} at step {checkpoint.step}"
-        return _Subject(name, opened.config, data, summary, task, checkpoint)
+def _fit_head(subject: Subject) -> None:
+    """A backbone has no score of its own, so it gets that of a linear probe."""
+    from orthores.analysis.feature_scores import fit_probe  # scikit-learn is slow to import
 
-    if of_model := [flag.where for flag in flags if flag.is_under("model")]:
-        raise InputError(f"{of_model[0]} cannot change an export")
-    net: Any = load(path).float()
-    stored = {"classes": net.class_names, "preprocessing": net.preprocessing}
-    memory = (net.data_memory or {}) | {key: value for key, value in stored.items() if value}
-    context = {"data.context": memory["context"]} if "context" in memory else {}
-    config = read_config([*flatten(_SMALL_BATCH | context, str(path)), *given])
-    data, summary = _data_for(config, TrainedOn(memory, getattr(net, "architecture", {}), {}))
-    with config.explaining():
-        task = build_task(config, summary, net, find_sites(net)[0].policy)
-    if others := task.state_dict().keys() - net.state_dict(prefix="net.").keys():
-        raise InputError(f"{path}: an export lacks the task's {min(others)}; give its checkpoint")
-    return _Subject(path.resolve().name, config, data, summary, task)
-
-
-def _pretrained(given: list[Assignment]) -> _Subject:
-    """The model is as it was trained: under the linear rule, and with its own head."""
-    arch = str(last_value(given, "model.arch"))
-    if not arch.startswith(_PRETRAINED):
-        raise InputError("inspect needs a checkpoint, an export, runs, hf/NAME or timm/NAME")
-    defaults = {"model.arch": arch, "model.pretrained": True, "model.policy": "Linear"}
-    config = read_config([*flatten(_SMALL_BATCH | defaults, "inspect's default"), *given])
-    if config.model.options["pretrained"] is not True:
-        raise InputError("model.pretrained must be true, or the head's weights would be random")
-    memory, sizes = dict(find_architecture(arch).data_memory), {}
-    if arch.startswith("timm/"):
-        from orthores.models.stock import published_memory
-
-        memory = published_memory(arch.removeprefix("timm/"), config.data.options.get("image_size"))
-        sizes = {"num_classes": len(memory["classes"])}
-    data, summary = _data_for(config, TrainedOn(memory, sizes, {}))
-    with config.explaining():
-        net = configured_network(config, summary.facts, weights=True)
-        data.recall(getattr(net, "data_memory", {}))
-        task = build_task(config, summary, net, config.policy)
-    return _Subject(arch, config, data, summary, task)
-
-
-def _data_for(config: RunConfig, trained: TrainedOn) -> tuple[DataModule, DataSummary]:
-    if not config.sets("data.name"):
-        raise InputError("an export or a pretrained model names no data set; give --data.name")
-    return data_for_scoring(config, trained, "validate")
+    try:
+        train = read_features(subject, "train", logits=False)
+    except Unreadable as error:
+        raise InputError(f"{subject.name} has no head, and none can be fitted: {error}") from error
+    probe = fit_probe(train["features"], train["labels"], subject.summary.facts["num_classes"])
+    for head in output_layers(subject.task.net):
+        if head.weight.shape != probe.weight.shape or head.bias is None:
+            raise InputError(f"{subject.name} ends in no plain linear layer; fine-tune it first")
+        head.load_state_dict(probe.state_dict())
+    count = len(train["labels"])
+    tqdm.write(f"{subject.name} has no head, so a linear probe on {count:,} images stands in")

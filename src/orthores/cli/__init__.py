@@ -21,6 +21,7 @@ _COMMANDS = {
     "fit": ("fit.main", "Train a model, or continue the same run."),
     "validate": ("evaluate.validate", "Score a checkpoint on the validation split."),
     "test": ("evaluate.test", "Score a checkpoint on the test split."),
+    "features": ("features.main", "Save a classifier's features; score a k-NN, a probe and more."),
     "predict": ("predict.main", "Name the most likely classes of image files."),
     "generate": ("generate.main", "Continue a prompt with a language model."),
     "lm-eval": ("lm_eval.main", "Score a language model on downstream tasks."),

@@ -1,5 +1,6 @@
 """`validate` and `test`: print a checkpoint's scores, and keep those of a test with its run."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from orthores.cli.fit import read_words, shown_if_asked
@@ -10,8 +11,8 @@ from orthores.residual.spec import short_name
 from orthores.runs.config import RunConfig
 from orthores.runs.hardware import resolve_hardware
 from orthores.runs.scoring import open_checkpoint, score, section_of
+from orthores.scores import Score
 from orthores.storage.evaluations import Evaluation, Finding
-from orthores.training.task import Task
 
 _SCORING = ("data", "task", "trainer.limit_test_batches", "trainer.precision")
 _SAME_SCORES = ("data.batch_size", "data.max_device_batch", "data.num_workers", "data.cache_dir")
@@ -50,15 +51,20 @@ def _score(command: str, args: list[str]) -> int:
         for name, value in values.items():
             print(f"{split}_{name:<{max(map(len, values))}} {value:.{decimals.get(name, 6)}f}")
         if evaluation and not config.trainer.fast_dev_run:
-            evaluation.keep([_finding(config, given, summary, task)])
+            evaluation.keep([finding_for("test", config, given, summary, task.scores, values)])
     return 0
 
 
-def _finding(
-    config: RunConfig, given: list[Assignment], summary: DataSummary, task: Task
+def finding_for(
+    name: str,
+    config: RunConfig,
+    given: list[Assignment],
+    summary: DataSummary,
+    scores: tuple[Score, ...],
+    values: Mapping[str, float],
 ) -> Finding:
-    """It is named for what the command changes in the run's own test."""
+    """Its name goes on with what the command changes in the run's own data and task."""
     flags = [a.flag for a in given if a.is_under(*_SCORING) and not a.is_under(*_SAME_SCORES)]
     # Data that cannot be told by its content is told by its options.
     basis = summary.basis or {"validation": section_of(config.settings, "data").digest}
-    return Finding(" ".join(["test", *flags]), basis, task.scores, task.last_scores)
+    return Finding(" ".join([name, *flags]), basis, scores, values)

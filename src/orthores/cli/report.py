@@ -13,7 +13,7 @@ from orthores.scores import Summary
 from orthores.studies.status import RunStatus, read_statuses, seconds_left_in_all
 
 _SUMMARY_HELP = "last, best or best5: the validations that stand for a run (default: the study's)"
-_SPLIT_HELP = "val (the default), test, or a set that lm-eval has scored"
+_SPLIT_HELP = "val (the default), test, or another set of the table of held-out scores"
 
 
 def report(argv: list[str]) -> int:

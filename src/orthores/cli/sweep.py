@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from orthores.analysis.features import labels_of
 from orthores.cli import estimate, lm_eval
 from orthores.cli.arguments import Arguments
 from orthores.cli.report import report_on, tolerate_any_text
@@ -17,12 +18,10 @@ from orthores.config.layers import read_arguments
 from orthores.errors import InputError
 from orthores.formats.cache import file_digest
 from orthores.formats.download import NotDownloaded
-from orthores.runs.config import RunConfig
 from orthores.runs.configuring import read_config
 from orthores.runs.dependencies import Dependencies
-from orthores.runs.experiment import Experiment, build_experiment, data_for_network
-from orthores.runs.scoring import memory_of, refuse_validated
-from orthores.storage.checkpoint import read_checkpoint
+from orthores.runs.experiment import Experiment, build_experiment
+from orthores.runs.scoring import rehearse_scoring
 from orthores.storage.sweep_file import SWEEP_FILE
 from orthores.studies import slurm
 from orthores.studies.evaluating import evaluations
@@ -177,27 +176,34 @@ def _pending(runs: list[PlannedRun], launched: set[str]) -> list[PlannedRun]:
 
 def _check_evaluations(plan: Plan, load_data: bool) -> None:
     """Now, since a missing test split would mean training again."""
-    for command, *flags in plan.study.evaluations:
-        try:
-            if command == "lm-eval":
-                lm_eval.check_arguments([*flags, "--ckpt_path=later"])
-                continue
-            for run in {run.cell.name: run for run in plan.runs}.values():
-                config = read_config(read_arguments([*run.args, *flags]))
-                if load_data and not flags:  # other data is read as the weights will ask
-                    _check_test_split(config)
-        except InputError as error:
-            raise InputError(f"{plan.study.path}: {command}: {error}") from error
+    names = {words: f"test.{name}" for name, words in plan.study.test_sets.items()}
+    for run in {run.cell.name: run for run in plan.runs}.values():
+        for words in plan.study.evaluations:
+            try:
+                _check_evaluation(run, *words, load_data=load_data)
+            except InputError as error:
+                where = f"{plan.study.path}: {names.get(words, words[0])}"
+                raise InputError(f"{where}: {error}") from error
 
 
-def _check_test_split(config: RunConfig) -> None:
-    experiment = build_experiment(config, weights=False)
-    data = data_for_network(experiment.config)
-    tested = data.open_splits("test")
-    refuse_validated(tested, experiment.summary.basis, config.data.name)
-    if config.init_from and Path(config.init_from).expanduser().is_file():
-        start = read_checkpoint(Path(config.init_from).expanduser(), mapped=True)
-        data.leave_out_seen(memory_of(start), "test")
+def _check_evaluation(run: PlannedRun, command: str, *words: str, load_data: bool) -> None:
+    flags, stage = list(words), "test"
+    if command == "lm-eval":
+        lm_eval.check_arguments([*flags, "--ckpt_path=later"])
+        return
+    if command == "features":
+        from orthores.cli import features  # scikit-learn takes a second to import
+
+        options, flags = features.check_arguments([*flags, "--ckpt_path=later"])
+        stage = features.stage_of(options.split)
+        if options.split == "train":
+            raise InputError("split: the training split gets no scores; choose val or test")
+    read_config(read_arguments([*run.args, *flags]))
+    if load_data:
+        experiment = build_experiment(read_config(read_arguments(run.args)), weights=False)
+        if command == "features":
+            labels_of(experiment.summary.example_batch)
+        rehearse_scoring(experiment, read_arguments(flags), stage, for_probe=command == "features")
 
 
 def _parser() -> Arguments:

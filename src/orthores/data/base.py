@@ -129,6 +129,10 @@ class DataModule(LightningDataModule):
         """All of a split in order, however many ranks there are."""
         return self._batch_loader(split, replace(self._eval_sampler(split), world_size=1, rank=0))
 
+    def _plain_reader(self, split: str) -> Dataset[Any]:
+        """It reads a split as for evaluation, which a set with augmentation must see to."""
+        return self.batch_reader(split)
+
     def fixed_batch(self, count: int, split: str = "val") -> Any:
         """Up to `count` examples from all over a split, as the task gets them, on the CPU."""
         batch = self.batch_reader(split)[spread_indices(self.split_size(split), count)]
@@ -265,7 +269,8 @@ class DataModule(LightningDataModule):
             workers = min(spare, len(sampler))
         strategy = getattr(self.trainer, "strategy", None)
         on_cuda = strategy is not None and strategy.root_device.type == "cuda"
-        return BatchLoader(self.batch_reader(split), sampler, workers=workers, pin_memory=on_cuda)
+        reader = self.batch_reader if isinstance(sampler, TrainSampler) else self._plain_reader
+        return BatchLoader(reader(split), sampler, workers=workers, pin_memory=on_cuda)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningDataModule
 
 from orthores.config.components import Component, find_class, options_of
 from orthores.data.base import DataModule
-from orthores.data.images import datasets
+from orthores.data.images import corrupted, datasets
 from orthores.data.images.datamodule import ImageDataModule
 from orthores.data.images.folder import FolderDataModule, HubImageDataModule
 from orthores.data.plain import PlainData
@@ -29,6 +29,8 @@ DATA_SETS: dict[str, type[LightningDataModule]] = {
     "digits": datasets.DigitsDataModule,
     "cifar10": datasets.CIFAR10DataModule,
     "cifar100": datasets.CIFAR100DataModule,
+    "cifar10_c": corrupted.CIFAR10CDataModule,
+    "cifar100_c": corrupted.CIFAR100CDataModule,
     "tiny_imagenet": datasets.TinyImageNetDataModule,
     "imagenet": datasets.ImageNetDataModule,
     "folder": FolderDataModule,

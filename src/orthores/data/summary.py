@@ -58,13 +58,15 @@ class DataSummary:
 class TrainedOn:
     """What a checkpoint says of its data: the `memory`, the network's arguments, the options.
 
-    `flagged` has the options that the scoring command sets itself.
+    `flagged` has the options that the scoring command sets itself. `for_probe` asks for the
+    training split too, and allows other classes than those that the weights know.
     """
 
     memory: Mapping[str, Any]
     architecture: Mapping[str, Any]
     options: Mapping[str, Any]
     flagged: Collection[str] = ()
+    for_probe: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Networks by name or import path. A network's options are its constructor's arguments."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -30,11 +30,13 @@ class Architecture:
     """A constructor, and the arguments that a named size gives it.
 
     `data_memory` is for the data to recall before it is opened, such as a model's own tokenizer.
+    `published_memory` gives the classes and the preprocessing of a pretrained image model.
     """
 
     constructor: Callable[..., nn.Module]
     size: Mapping[str, Any] = field(default_factory=dict, hash=False)
     data_memory: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    published_memory: Callable[[str], dict[str, Any]] | None = None
 
     @property
     def options(self) -> dict[str, Option]:
@@ -55,13 +57,14 @@ NAMED = {
 PREFIXES = ("timm/NAME", "hf/NAME")
 
 
-def find_architecture(arch: str, key: str = "arch") -> Architecture:
+def find_architecture(arch: str, key: str = "arch", facts: Collection[str] = ()) -> Architecture:
+    """The names of the data's `facts` tell whether hf/NAME is to read images or text."""
     if arch in NAMED:
         return NAMED[arch]
     if str(arch).startswith("timm/"):
-        from orthores.models.stock import create_timm_model
+        from orthores.models.stock import create_timm_model, published_memory
 
-        return Architecture(create_timm_model)
+        return Architecture(create_timm_model, published_memory=published_memory)
     if str(arch).startswith(hugging_face.PREFIX):
         tokenizer = {"tokenizer": hugging_face.source_of(arch)}
         return Architecture(hugging_face.create_causal_model, data_memory=tokenizer)

@@ -5,9 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import timm
-import torch
-from safetensors.torch import load_file
-from timm.data import ImageNetInfo, infer_imagenet_subset
+from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_data_config
 from torch import Tensor, nn
 
 from orthores.errors import InputError, require_positive, require_rate
@@ -20,7 +18,6 @@ from orthores.retrofitting.installing import mark_stuck_sites, retrofit
 from orthores.retrofitting.pretrained import warn_if_function_changes
 from orthores.retrofitting.values import image_outline, stand_in
 
-Channels = tuple[float, ...]
 _NORMS = (nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm)
 # Arguments of timm's that one of ours sets. A stored model must name no file and no download.
 _SET_BY = {
@@ -56,7 +53,7 @@ def create_timm_model(
         drop_path: The probability of dropping a branch, which rises with depth to this value.
         checkpointing: Recompute each block during backward, to save memory.
         pretrained: True downloads the model's weights, and a path reads them from a file. Images
-            are then normalised as those weights expect.
+            are then cropped and normalised as those weights expect.
         timm_args: Further arguments of timm's constructor, such as {drop_rate: 0.1}.
     """
     require_positive(num_classes=num_classes, image_size=image_size)
@@ -97,8 +94,7 @@ def create_timm_model(
     except InputError as error:
         raise InputError(f"timm/{name} at {image_size} px: {error}") from error
     if pretrained:
-        mean, std = pretrained_normalization(model)
-        model.data_memory = {"preprocessing": {"mean": mean, "std": std}}
+        model.data_memory = {"preprocessing": _preprocessing(model.pretrained_cfg)}
         warn_if_function_changes(model, arch)
     else:
         _open_branches(model)
@@ -116,21 +112,26 @@ def _open_branches(model: nn.Module) -> None:
                     nn.init.ones_(norm.weight)
 
 
-def pretrained_normalization(model: nn.Module) -> tuple[Channels, Channels]:
-    """The mean and standard deviation with which a timm model's weights were trained."""
-    config: Any = model.pretrained_cfg
-    return tuple(map(float, config["mean"])), tuple(map(float, config["std"]))
-
-
-def published_memory(name: str, image_size: int | None) -> dict[str, Any]:
-    """What a pretrained model with its own head expects of the data. Classes are WordNet ids."""
-    config = timm_config(name)
-    if not (subset := infer_imagenet_subset(config.to_dict())):
-        raise InputError(f"timm/{name} has no head whose classes are known; fine-tune it first")
-    size = image_size or config.input_size[-1]
+def published_memory(arch: str) -> dict[str, Any]:
+    """What the pretrained model expects of the data. Its classes are WordNet ids, if it has any."""
+    config = timm_config(arch.removeprefix("timm/")).to_dict()
+    subset = infer_imagenet_subset(config)
     return {
-        "classes": ImageNetInfo(subset).label_names(),
-        "preprocessing": {"mean": [*config.mean], "std": [*config.std], "image_size": size},
+        "classes": ImageNetInfo(subset).label_names() if subset else None,
+        "preprocessing": _preprocessing(config) | {"image_size": config["input_size"][-1]},
+    }
+
+
+def _preprocessing(config: dict[str, Any]) -> dict[str, Any]:
+    """How timm prepares an image for these weights, in the words of a checkpoint."""
+    settings = resolve_data_config(pretrained_cfg=config)
+    return {
+        "mean": [*map(float, settings["mean"])],
+        "std": [*map(float, settings["std"])],
+        "library": "timm",
+        "resize": settings["crop_mode"],
+        "interpolation": settings["interpolation"],
+        "crop_fraction": float(settings["crop_pct"]),
     }
 
 
@@ -157,8 +158,8 @@ def _build_from_file(name: str, options: dict[str, Any], path: Path) -> Any:
     # Beside a new head, timm passes over any other weights that are missing or left over.
     heads = model.pretrained_cfg.get("classifier") or ()
     in_head = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
-    own = {key for key, _ in model.named_parameters()}
-    known = own | model.state_dict().keys() | dict(model.named_buffers()).keys()
+    known = model.state_dict().keys() | dict(model.named_buffers()).keys()
+    own = {key for key in model.state_dict() if not key.endswith("num_batches_tracked")}
     faults = {"missing": own - weights.keys(), "unexpected": weights.keys() - known}
     for fault, keys in faults.items():
         if wrong := sorted(key for key in keys if not key.startswith(in_head)):
@@ -173,11 +174,8 @@ def _read_weights(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise InputError(f"pretrained must be true, false or a file, not {path}", key="pretrained")
     try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        content = torch.load(path, map_location="cpu", weights_only=True)
-        weights = content.get("state_dict", content.get("model", content))
-        return {key.removeprefix("module."): value for key, value in weights.items()}
+        # It prefers averaged weights, as timm's own scripts do.
+        return timm.models.load_state_dict(str(path), use_ema=True, weights_only=True)
     except Exception as error:  # both readers reject a bad file in many ways
         raise InputError(
             f"{path}: is neither safetensors nor a state dict of plain tensors", key="pretrained"

@@ -13,6 +13,9 @@ from orthores.residual.site import policy_parameters
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # added by DDP and torch.compile
 _RESNET_BLOCK = re.compile(r"^stage(\d+)\.(\d+)\.(.*)")
+_POSITIONS = re.compile(r"(pos_embed|position_embeddings?)(\.weight)?$")
+_PATCHES = re.compile(r"patch_embed\w*(\.proj\w*)?\.weight$")
+_MAX_PREFIX_TOKENS = 8
 _PREFIXES = {
     "patchify.": "patch_embed.",
     "classifier.0.": "norm.",
@@ -62,6 +65,24 @@ def check_fit(model: nn.Module, own: dict[str, Tensor], weights: dict[str, Tenso
     listed = [f"{len(n)} {fault} ({', '.join(sorted(n)[:3])})" for fault, n in faults.items() if n]
     if listed:
         raise InputError(f"the weights do not fit this {type(model).__name__}: {'; '.join(listed)}")
+
+
+def resampled(name: str, stored: Tensor, shape: torch.Size) -> Tensor:
+    """An image model's weight for another grid of patches, as timm makes it. Others stay."""
+    from timm.layers import resample_abs_pos_embed, resample_patch_embed
+
+    if _PATCHES.search(name) and stored.ndim == 4 and stored.shape[:2] == shape[:2]:
+        return resample_patch_embed(stored, list(shape[2:]), "bicubic", antialias=True)
+    is_table = stored.shape[:-2] in ((), (1,)) and stored.shape[-1:] == shape[-1:]
+    if not (_POSITIONS.search(name) and is_table):
+        return stored
+    for tokens in range(_MAX_PREFIX_TOKENS + 1):  # class tokens come before the square grid
+        old, new = (max(count - tokens, 0) ** 0.5 for count in (stored.shape[-2], shape[-2]))
+        if old and new and old.is_integer() and new.is_integer():
+            table = stored.reshape(1, *stored.shape[-2:])
+            grids = [int(new)] * 2, [int(old)] * 2
+            return resample_abs_pos_embed(table, *grids, tokens).reshape(shape)
+    return stored
 
 
 def load_authors_weights(model: nn.Module, state_dict: Mapping[str, Tensor]) -> None:

@@ -343,7 +343,8 @@ def compare(group: Group, arm: Arm, score: Score | None) -> Difference | str:
         if one.mixture:
             return one.mixture.replace("its seeds", f"the seeds of {one.name}")
         # Another task's score of the same name may be another quantity.
-        if score not in (replace(own, summary=score.summary) for own in one.scores):
+        namesakes = (own for own in one.scores if own.name == score.name)
+        if score not in (replace(own, summary=score.summary) for own in namesakes):
             return f"{one.name} has no {score.label}"
     assert score is not None
     if differences := _unplanned(group, arm, baseline):

@@ -80,6 +80,7 @@ def _add_sweep(found: Comparison, sweep: Path, prefix: str, summary: Summary | N
     for entry in content["runs"]:
         arm = groups[entry["group"]].setdefault(entry["arm"], Arm(entry["arm"], []))
         arm.runs.append(listed_run(entry))
+        arm.runs[-1].test_sets = content["test_sets"]
         arm.tuned = entry.get("tuned") or arm.tuned
         flags = shlex.join(entry["overrides"])
         if flags and flags not in found.overrides:
@@ -124,9 +125,10 @@ def _listed_run(sweep: Path, entry: dict[str, Any], summary: Summary | None) -> 
         run.problems.add(f"{run.folder} ran with another {', '.join(keys)} than is now planned.")
     elif keys or run.seed != entry["seed"]:
         cause = f"{run.folder} is not the run the study asks for: {', '.join(keys or ['the seed'])}"
-        return StoredRun(
-            run.folder, entry["seed"], "mismatched", planned, {"error": cause}, {cause}
-        )
+        run = StoredRun(run.folder, entry["seed"], "mismatched", planned, {"error": cause}, {cause})
+    if "start_from" in entry:  # each run is meant to have its own weights from that sweep
+        run.settings = run.settings.updated({"init_from": entry["start_from"]})
+        run.result["init_from"] = None
     return run
 
 

@@ -16,7 +16,7 @@ from orthores.reports import style
 from orthores.reports.comparison import Comparison, Group
 from orthores.reports.discovery import read_comparison
 from orthores.reports.grid_figure import grid_figure, numeric_axes
-from orthores.reports.held_out import held_out_table
+from orthores.reports.held_out import class_table, held_out_table
 from orthores.reports.ladder import find_ladders, ladder_contents
 from orthores.reports.learned_figure import learned_figure
 from orthores.reports.likeness import code_difference
@@ -104,7 +104,7 @@ def contents(comparison: Comparison) -> Iterator[Plot | Table]:
     for ladder, suffix in zip(ladders, file_suffixes([one.whole for one in ladders]), strict=True):
         yield from ladder_contents(suffix, ladder)
     yield from study_tables(comparison)
-    for make in cost_table, other_scores_table, stability_table:
+    for make in cost_table, other_scores_table, class_table, stability_table:
         if (table := make(comparison)).rows:
             yield table
     for group, suffix in zip(groups, suffixes, strict=True):

@@ -39,6 +39,7 @@ class StoredRun:
     code: tuple[int, ...] = ()  # the versions that it ran, as its report numbers them
     sources: tuple[Source, ...] = ()  # that code, with any that the user has declared the same
     shared_hardware: bool = False
+    test_sets: dict[str, list[str]] = field(default_factory=dict)  # its study's, with each command
     _intact: dict[str, bool] = field(default_factory=dict, init=False, repr=False)
 
     @property

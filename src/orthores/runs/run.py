@@ -174,6 +174,7 @@ class Run(Callback):
             raise InputError(f"init_from: {error}") from error
         self.record.origin.init_from = report
         self._notes.append(f"Loaded {report['loaded']} tensors from {path}.")
+        self._notes += [f"  resampled for this image size: {name}" for name in report["resampled"]]
         for name, reason in report["not_loaded"].items():
             self._notes.append(f"  not loaded: {name} ({reason})")
 

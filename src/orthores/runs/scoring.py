@@ -16,14 +16,14 @@ from orthores.config.identity import Settings, described_diff
 from orthores.config.layers import Assignment, flatten, last_value
 from orthores.data.base import DataModule, no_test_split
 from orthores.data.factory import DATA_SETS, build_data, find_data_class
-from orthores.data.summary import DataSummary, TrainedOn
+from orthores.data.summary import DataSummary, History, TrainedOn
 from orthores.errors import InputError
 from orthores.exchange.loading import stored_network
 from orthores.exchange.sameness import require_function_of_checkpoint
 from orthores.residual.spec import from_spec
 from orthores.runs.config import RunConfig, as_list
 from orthores.runs.configuring import read_config
-from orthores.runs.experiment import build_task
+from orthores.runs.experiment import Experiment, build_task
 from orthores.runs.hardware import Hardware, misconfiguration_as_input_error, trainer_on
 from orthores.runs.progress import ScoringProgress
 from orthores.runs.ranks import child_ranks
@@ -43,16 +43,13 @@ class OpenedCheckpoint:
     checkpoint: Checkpoint
     config: RunConfig
 
-    def open_data(self, stage: str) -> tuple[DataModule, DataSummary]:
+    def open_data(self, stage: str, *, for_probe: bool = False) -> tuple[DataModule, DataSummary]:
         checkpoint, config = self.checkpoint, self.config
-        options = checkpoint.entry.get("config", {}).get("data", {})
-        flagged = [
-            name for name in config.data.options if config.sets(f"data.{name}", by_flag=True)
-        ]
-        trained = TrainedOn(memory_of(checkpoint), checkpoint.architecture, options, flagged)
+        options, memory = checkpoint.entry.get("config", {}).get("data", {}), memory_of(checkpoint)
+        trained = TrainedOn(memory, checkpoint.architecture, options, _flagged(config), for_probe)
         data, summary = data_for_scoring(config, trained, stage)
         if stage == "test" and checkpoint.origin:
-            refuse_validated(summary, checkpoint.origin.basis, config.data.name)
+            _refuse_validated(summary, checkpoint.origin.basis, config.data.name)
         return data, summary
 
     def build_task(self, summary: DataSummary) -> Task:
@@ -91,6 +88,27 @@ def open_checkpoint(path: Path, given: Sequence[Assignment], command: str) -> Op
     return OpenedCheckpoint(checkpoint, config)
 
 
+def rehearse_scoring(
+    experiment: Experiment, given: Sequence[Assignment], stage: str, *, for_probe: bool
+) -> None:
+    """Open the data as a command will for this run's checkpoint, which does not exist yet."""
+    stored, memory = experiment.stored_config, experiment.data.memory()
+    config = read_config([*_for_scoring(stored, "the run", given), *given])
+    if config.init_from and Path(config.init_from).expanduser().is_file():
+        start = read_checkpoint(Path(config.init_from).expanduser(), mapped=True)
+        seen = History.in_memory(memory) | History.in_memory(memory_of(start))
+        memory |= seen.as_memory()
+    architecture = experiment.task.net.architecture
+    trained = TrainedOn(memory, architecture, stored["data"], _flagged(config), for_probe)
+    summary = data_for_scoring(config, trained, stage)[1]
+    if stage == "test":
+        _refuse_validated(summary, experiment.summary.basis, config.data.name)
+
+
+def _flagged(config: RunConfig) -> list[str]:
+    return [name for name in config.data.options if config.sets(f"data.{name}", by_flag=True)]
+
+
 def section_of(settings: Settings, section: str) -> Settings:
     return settings.without([key for key in settings if not key.startswith(f"{section}.")])
 
@@ -103,7 +121,12 @@ def _inherited(checkpoint: Checkpoint, given: Sequence[Assignment] = ()) -> list
         facts = {name for data in DATA_SETS.values() for name in getattr(data, "fact_names", ())}
         model = {k: v for k, v in checkpoint.architecture.items() if k not in facts}
         stored = {"model": model | {"policy": checkpoint.policy}}
-    source = str(checkpoint.path)
+    return _for_scoring(stored, str(checkpoint.path), given)
+
+
+def _for_scoring(
+    stored: Mapping[str, Any], source: str, given: Sequence[Assignment]
+) -> list[Assignment]:
     kept = [one for one in flatten(stored, source) if not one.is_under(*_NOT_INHERITED)]
     outdated = _outdated_data_options(given)
     kept = [one for one in kept if not one.is_under(*outdated)]
@@ -142,7 +165,7 @@ def memory_of(checkpoint: Checkpoint) -> dict[str, Any]:
     return memory | {"seen": {}} if checkpoint.entry.get("has_outdated_tokens") else memory
 
 
-def refuse_validated(tested: DataSummary, basis: Mapping[str, str], data_name: str) -> None:
+def _refuse_validated(tested: DataSummary, basis: Mapping[str, str], data_name: str) -> None:
     """`basis` is that of the run."""
     if "validation" in basis and tested.basis.get("validation") == basis["validation"]:
         raise no_test_split(data_name)

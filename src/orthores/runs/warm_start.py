@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from orthores.data.base import DataModule
 from orthores.errors import InputError
 from orthores.models.factory import attention_heads, output_layers
+from orthores.models.weights import resampled
 from orthores.residual.rules.basic import Linear
 from orthores.residual.site import advance, find_sites, policy_parameters
 from orthores.residual.spec import is_same_policy
@@ -18,8 +19,10 @@ from orthores.training.task import Task
 
 def warm_start(task: Task, data: DataModule, checkpoint: Checkpoint) -> dict[str, Any]:
     """Load what fits, and return a report of what was not loaded and why."""
-    path, weights, net = checkpoint.path, checkpoint.weights, task.net
+    path, net = checkpoint.path, task.net
     own, rules = net.state_dict(), policy_parameters(net)
+    fitted = _for_other_image_size(checkpoint, net)
+    weights = checkpoint.weights | fitted
     in_head = {parameter for layer in output_layers(net) for parameter in layer.parameters()}
     head = {name for name, parameter in net.named_parameters() if parameter in in_head}
     same_policy = is_same_policy(task.policy, checkpoint.policy)
@@ -67,9 +70,21 @@ def warm_start(task: Task, data: DataModule, checkpoint: Checkpoint) -> dict[str
         "sha256": sha256_of(path),
         "step": checkpoint.step,
         "loaded": len(own) - len(fresh),
+        "resampled": sorted(fitted),
         "not_loaded": fresh
         | dict.fromkeys(sorted(weights.keys() - own.keys()), "not in the model"),
     }
+
+
+def _for_other_image_size(checkpoint: Checkpoint, net: Any) -> dict[str, Tensor]:
+    """The position and patch embeddings, resampled. Fresh ones would undo the pretraining."""
+    sizes = {one.get("image_size") for one in (checkpoint.architecture or {}, net.architecture)}
+    if len(sizes - {None}) < 2:
+        return {}
+    own, stored = net.state_dict(), checkpoint.weights
+    unlike = [name for name in own if name in stored and stored[name].shape != own[name].shape]
+    fitted = {name: resampled(name, stored[name], own[name].shape) for name in unlike}
+    return {name: weight for name, weight in fitted.items() if weight.shape == own[name].shape}
 
 
 def _is_copy(module: nn.Module, net: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""What `test` and `lm-eval` found for a run's checkpoints, kept in the run's folder."""
+"""What the scoring commands found for a run's checkpoints, kept in the run's folder."""
 
 import json
 import math
@@ -15,6 +15,7 @@ from orthores.storage.files import checksum, read_record, require_keys, with_che
 from orthores.storage.run_folder import RunFolder
 
 EVALUATION_VERSION = 1
+BY_CLASS = "/classes"  # ends the name of a finding that has a score for each class
 _KEYS = {"checkpoint": str, "run_steps": int, "time": float, "findings": list}
 
 

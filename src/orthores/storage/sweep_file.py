@@ -19,6 +19,7 @@ _KEYS: dict[str, type | UnionType] = {
     "warnings": list,
     "seeds": list | None,
     "runs": list,
+    "test_sets": dict,
 }
 _RUN_KEYS = {
     "folder": str,
@@ -45,6 +46,7 @@ def read_sweep(folder: Path) -> dict[str, Any]:
     path = folder / SWEEP_FILE
     try:
         content = upgraded_sweep(read_record(path, SWEEP_VERSION))
+        content.setdefault("test_sets", {})
         require_keys(path, content, _KEYS)
         if content.setdefault("summary", None) not in (None, *get_args(Summary)):
             raise DamagedFile(f"{path}: is damaged (its summary is {content['summary']!r})")

@@ -1,4 +1,4 @@
-"""The `test` and `lm-eval` commands that a study asks for once its seeds are trained."""
+"""The scoring commands that a study asks for once its seeds are trained."""
 
 from dataclasses import dataclass, replace
 
@@ -6,6 +6,7 @@ from orthores.errors import DamagedFile
 from orthores.storage.evaluations import Evaluation, read_evaluation
 from orthores.storage.run_folder import RunFolder, RunResult
 from orthores.studies.plan import Plan, PlannedRun, changes
+from orthores.studies.transfer import scored_checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,9 +42,8 @@ def evaluations(plan: Plan) -> list[PlannedRun]:
         if run.cell.is_trial or (result := run.result()).status != "done" or changes(run):
             continue
         folder = RunFolder(run.folder)
-        summary = plan.study.summary or result.deciding_score.summary
-        is_best = summary != "last" and folder.best.exists()
+        checkpoint = scored_checkpoint(folder, plan.study.summary or result.deciding_score.summary)
         for words in plan.study.evaluations:
-            one = Evaluation(folder, "best" if is_best else "last", words, result.steps)
+            one = Evaluation(folder, checkpoint.stem, words, result.steps)
             planned.append(PlannedEvaluation(**vars(replace(run, is_edited=False)), evaluation=one))
     return planned

@@ -34,6 +34,8 @@ class Cell:
     tuned: tuple[Choice, ...] = ()  # one value of each tuned option
     is_trial: bool = False  # a run that only serves to choose those values
     on_ladder: bool = False  # then the axis before the arm's is that of the rungs
+    start_from: str | None = None  # an earlier sweep
+    starts: dict[int, str] = field(default_factory=dict)  # its checkpoint for each seed
 
     @property
     def group(self) -> tuple[str, ...]:

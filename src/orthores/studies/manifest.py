@@ -60,6 +60,7 @@ def write_manifest(plan: Plan, outdated: Collection[str] = ()) -> None:
         "warnings": list(dict.fromkeys(noted + plan.warnings)),
         "seeds": study.seeds,
         "summary": study.summary,
+        "test_sets": study.test_sets,
         "runs": runs,
         "tuning": [by_place[place] for place in tuned if place in by_place],
     }
@@ -112,6 +113,7 @@ def _entry(run: PlannedRun) -> _Entry:
         **run.settings.as_entries(),
         **({"rung": run.cell.rung} if run.cell.rung else {}),
         **({"tuned": run.cell.tuned_values} if run.cell.tuned else {}),
+        **({"start_from": run.cell.start_from} if run.cell.start_from else {}),
     }
 
 

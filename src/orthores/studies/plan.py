@@ -14,6 +14,7 @@ from orthores.storage.run_folder import RunFolder, RunResult
 from orthores.studies import names
 from orthores.studies.grid import Cell
 from orthores.studies.study import MAX_RUNS, Study, matching, refuse_sweep_option
+from orthores.studies.transfer import with_starts
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class PlannedRun:
     @property
     def settings(self) -> Settings:
         known = self.checked.settings.without(self.checked.unknown)
-        return known.updated({"seed_everything": self.seed})
+        start = {"init_from": self.cell.starts[self.seed]} if self.cell.starts else {}
+        return known.updated({"seed_everything": self.seed, **start})
 
     @property
     def name(self) -> str:
@@ -116,6 +118,7 @@ def plan_sweep(
     chosen = {name for pattern in only for name in matching(everything, pattern, "--only")}
     cells = [cell for cell in study.cells if not only or cell.name in chosen]
     seeds = seeds or study.seeds
+    cells = with_starts(study, cells, seeds, overrides)
     trials = [trial for cell in cells for trial in study.trials(cell)]
     if len(cells) * len(seeds) + len(trials) > MAX_RUNS:
         raise InputError(f"--seeds: more runs than the limit of {MAX_RUNS:,}")
@@ -177,4 +180,5 @@ def _fit_arguments(cell: Cell, overrides: Sequence[str], seed: int) -> list[str]
     # The study's own options are flags, and a file of the command line must still override them.
     flags = [assignment.flag for assignment in in_force(read_arguments(overrides))]
     is_plain = "--config" not in overrides
-    return [*cell.args, *(overrides if is_plain else flags), "--seed_everything", str(seed)]
+    start = ["--init_from", cell.starts[seed]] if cell.starts else []
+    return [*cell.args, *(overrides if is_plain else flags), *start, "--seed_everything", str(seed)]

@@ -4,6 +4,7 @@ import difflib
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -21,8 +22,10 @@ MAX_RUNS = 10_000
 
 _KEYS = (
     *("title", "base", "settings", "grid", "arms", "baseline", "exclude", "seeds"),
-    *("tune", "tune_seed", "ladder", "summary", "test", "lm_eval"),
+    *("tune", "tune_seed", "ladder", "summary", "test", "features", "lm_eval", "start_from"),
 )
+_OF_THE_COMMAND = ("data", "task", "trainer", "model", "config", "ckpt_path", "out", "policy")
+_TAKEN_NAMES = ("val", "test", "mean")  # reports have sets of these names
 _OF_THE_SCORING = (
     *("task", "data.name", "data.root", "data.config", "data.tokenizer", "data.column"),
     *("data.holdout", "data.val_fraction", "data.split_seed", "data.val_subset", "data.val_tokens"),
@@ -43,6 +46,8 @@ class Study:
     tune: dict[str, list[Choice]]  # by option
     tune_seed: int
     evaluations: list[tuple[str, ...]]  # the words of each command that follows a run
+    test_sets: dict[str, tuple[str, ...]]  # those of the commands that have a name
+    start_from: str | None
     summary: Summary | None = None  # in place of that of each score
 
     def tuned_options(self, cell: Cell) -> dict[str, list[Choice]]:
@@ -99,6 +104,9 @@ def read_study(name: str | Path) -> Study:
         raise InputError(f"{path}: tune_seed has no effect without tune")
     if content.get("summary") not in (None, *get_args(Summary)):
         raise InputError(f"{path}: summary must be one of {', '.join(get_args(Summary))}")
+    if not isinstance(content.get("start_from", ""), str):
+        raise InputError(f"{path}: start_from: expected the folder of an earlier sweep")
+    test_sets = _test_sets(content.get("test"), path)
     _limit_runs(math.prod(map(len, axes.values())) * len(seeds), path)  # before any list is built
     (tune_seed,) = parse_seeds([content.get("tune_seed", _TUNE_SEED)], f"{path}: tune_seed")
     rungs = axes[RUNG] if "ladder" in content else []
@@ -126,7 +134,9 @@ def read_study(name: str | Path) -> Study:
         seeds=seeds,
         tune=tune,
         tune_seed=tune_seed,
-        evaluations=_evaluations(content, path),
+        evaluations=_evaluations(content, test_sets, path),
+        test_sets=test_sets,
+        start_from=content.get("start_from"),
         summary=content.get("summary"),
     )
 
@@ -143,19 +153,47 @@ def _check_rung_lists(rung: Choice, tune: dict[str, list[Choice]], path: Path) -
         raise InputError(f"{where}: a rung can only replace a list of the study's tune")
 
 
-def _evaluations(content: dict[str, Any], path: Path) -> list[tuple[str, ...]]:
-    commands = []
-    for key in (key for key in ("test", "lm_eval") if content.get(key, False) is not False):
-        options = {} if content[key] is True else _mapping(content[key], f"{path}: {key}")
-        words = [key.replace("_", "-")]
-        for entry in flatten(options, str(path)):
-            if entry.key in ("ckpt_path", "out", "policy"):
-                raise InputError(f"{path}: {key}.{entry.key}: the scores are those of each run")
-            is_names = entry.key == "tasks" and isinstance(entry.value, list)
-            value = ",".join(map(str, entry.value)) if is_names else _word(entry.value)
-            words.append(f"--{entry.key}={value}")
-        commands.append(tuple(words))
+def _test_sets(given: Any, path: Path) -> dict[str, tuple[str, ...]]:
+    """The command for each name under `test`. There are none if it holds one test's options."""
+    if not isinstance(given, dict):
+        return {}
+    options = [key for key in given if key.partition(".")[0] in _OF_THE_COMMAND]
+    names = [key for key in given if key not in options and isinstance(given[key], dict | bool)]
+    if not names:
+        return {}
+    sets: dict[str, tuple[str, ...]] = {}
+    for name, body in given.items():
+        where = f"{path}: test.{name}"
+        if name in options:
+            raise InputError(f"{where}: beside the named set {names[0]}, options go into each set")
+        if name in _TAKEN_NAMES or not re.fullmatch(r"\w[\w.+-]*", name):
+            raise InputError(f"{where}: name a set with one word, not {', '.join(_TAKEN_NAMES)}")
+        words = _command("test", body, path, f"test.{name}")
+        if twins := [other for other in sets if set(sets[other]) == set(words)]:
+            raise InputError(f"{where}: is the same as {twins[0]}, and would count twice")
+        sets[name] = words
+    return sets
+
+
+def _evaluations(
+    content: dict[str, Any], test_sets: dict[str, tuple[str, ...]], path: Path
+) -> list[tuple[str, ...]]:
+    commands = list(test_sets.values())
+    for key in ("features", "lm_eval") if test_sets else ("test", "features", "lm_eval"):
+        if content.get(key, False) is not False:
+            commands.append(_command(key.replace("_", "-"), content[key], path, key))
     return commands
+
+
+def _command(name: str, body: Any, path: Path, where: str) -> tuple[str, ...]:
+    words = [name]
+    for entry in flatten({} if body is True else _mapping(body, f"{path}: {where}"), str(path)):
+        if entry.key in ("ckpt_path", "out", "policy"):
+            raise InputError(f"{path}: {where}.{entry.key}: the scores are those of each run")
+        is_names = entry.key == "tasks" and isinstance(entry.value, list)
+        value = ",".join(map(str, entry.value)) if is_names else _word(entry.value)
+        words.append(f"--{entry.key}={value}")
+    return tuple(words)
 
 
 def parse_seeds(value: Any, where: str) -> list[int]:

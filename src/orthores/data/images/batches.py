@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 from orthores.data.images.augment.crops import CropDraws
 from orthores.data.images.augment.pipeline import Augmentation
 from orthores.data.plan import FILLER, TrainRequest
-from orthores.formats.images.decoding import fit_square, to_pixels
+from orthores.formats.images.decoding import Fitting, to_pixels
 from orthores.formats.images.splits import ImageArray, Split
 from orthores.seeds import seeded_generator
 
@@ -30,12 +30,12 @@ class EvalBatch(NamedTuple):
     labels: Tensor
 
 
-def read_squares(split: Split, indices: np.ndarray, size: int) -> Tensor:
+def read_squares(split: Split, indices: np.ndarray, size: int, fitting: Fitting) -> Tensor:
     """Unaugmented uint8 images: as they are if decoded already, else fitted to `size`."""
     rows = split.rows[indices]
-    if isinstance(split.images, ImageArray):
+    if isinstance(split.images, ImageArray) and not fitting.library:
         return torch.from_numpy(split.images.pixels[rows])
-    return _stack([fit_square(split.images.open(row), size) for row in rows])
+    return _stack([fitting.square(split.images.open(row), size) for row in rows])
 
 
 def _stack(images: list[np.ndarray]) -> Tensor:
@@ -49,6 +49,7 @@ class TrainBatches(Dataset[TrainBatch]):
     augment: Augmentation
     seed: int
     fast_decode: bool = False
+    fitting: Fitting = Fitting()
 
     def __getitem__(self, request: TrainRequest) -> TrainBatch:
         # Large images differ in size, so they can be stacked only after their crop.
@@ -56,7 +57,7 @@ class TrainBatches(Dataset[TrainBatch]):
         if crop_here:
             images = self._crops(request)
         else:
-            images = read_squares(self.split, request.indices, self.size)
+            images = read_squares(self.split, request.indices, self.size, self.fitting)
         labels = torch.from_numpy(self.split.labels[request.indices])
         return TrainBatch(images, labels, request.batch_seed, crop_here)
 
@@ -93,7 +94,9 @@ def _resize_into(place: np.ndarray, image: Image.Image) -> None:
 class EvalBatches(Dataset[EvalBatch]):
     split: Split
     size: int
+    fitting: Fitting = Fitting()
 
     def __getitem__(self, indices: np.ndarray) -> EvalBatch:
         labels = np.where(indices == FILLER, FILLER, self.split.labels[indices])
-        return EvalBatch(read_squares(self.split, indices, self.size), torch.from_numpy(labels))
+        images = read_squares(self.split, indices, self.size, self.fitting)
+        return EvalBatch(images, torch.from_numpy(labels))

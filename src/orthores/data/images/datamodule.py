@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +22,22 @@ from orthores.data.images.catalog import (
     read_shipped,
 )
 from orthores.data.images.options import ImageOptions
-from orthores.data.images.preprocessing import RESIZE_RULE, normalize, resize, stored_decoding
+from orthores.data.images.preprocessing import normalize, resize, stored_decoding
 from orthores.data.plan import require, require_numbers
 from orthores.data.summary import DataSummary, History, Seen, TrainedOn, among
 from orthores.errors import InputError
 from orthores.formats.cache import cache_folder, key_of
+from orthores.formats.images.decoding import Fitting
 from orthores.formats.images.depth import describe_collapse, is_deep
 from orthores.formats.images.pixel_cache import decode_once
-from orthores.formats.images.splits import ImageArray, ImageSource, Split, SplitReaders, take_subset
+from orthores.formats.images.splits import (
+    ImageArray,
+    ImageSource,
+    Split,
+    SplitReaders,
+    UnknownClasses,
+    take_subset,
+)
 from orthores.formats.split_names import SPLITS
 
 _UNKNOWN_COUNTS = (10, 100_000, 0)  # stand in for a user's own set in a dry check
@@ -56,6 +64,7 @@ class ImageDataModule(DataModule):
 
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    fitting = Fitting()  # pretrained weights bring their own
     native_size: int = 224
     in_memory: bool = False  # decode once at `native_size`, or read files batch by batch
     official_counts: tuple[int, int, int] | None = None  # classes, training and validation images
@@ -74,6 +83,7 @@ class ImageDataModule(DataModule):
         self._stage: str | None = None
         self._training_split: dict[str, Any] | None = None
         self._keys_by_source: dict[ImageSource, np.ndarray] = {}
+        self._originals: dict[ImageSource, ImageSource] = {}  # of the images that were decoded
 
     @cached_property
     def cache_dir(self) -> Path:
@@ -107,15 +117,24 @@ class ImageDataModule(DataModule):
         self._stage = stage
 
     def _read_shipped(self, readers: SplitReaders, stage: str) -> Catalog:
-        shipped = read_shipped(
-            readers, stage=stage, classes=self._given_classes, options=self.options
-        )
+        stage = "fit" if self._for_probe and "train" in readers else stage
+        read = partial(read_shipped, readers, stage=stage, options=self.options)
+        try:
+            shipped = read(classes=self._given_classes)
+        except UnknownClasses:
+            if not (self._for_probe and "train" in readers):
+                raise
+            shipped, self._given_classes = read(classes=None), None
         self._inspect(shipped)
         first = next(iter(shipped.splits.values()))
         may_be_deep = not (self.is_published or isinstance(first.images, ImageArray))
         if may_be_deep or self.options.value_range:
             self._check_levels(first)
         return shipped
+
+    @property
+    def _for_probe(self) -> bool:
+        return bool(self._scored and self._scored.for_probe)
 
     def _check_levels(self, split: Split) -> None:
         sample = list(split.sample(_DEPTH_SAMPLES))
@@ -138,7 +157,7 @@ class ImageDataModule(DataModule):
             if is_to_decode:
                 origin = f"{split.origin} ({name})"
                 images = decode_once(split.images, size, origin=origin, folder=self.cache_dir)
-                splits[name] = replace(split, images=images)
+                splits[name], self._originals[images] = replace(split, images=images), split.images
         return Catalog(shipped.classes, splits)
 
     def _adopt(self, shipped: Catalog, decoded: Catalog) -> None:
@@ -157,7 +176,8 @@ class ImageDataModule(DataModule):
         )
         if "train" in decoded.splits:
             self._training_split = describe_training_split(decoded, options)
-        if not (self.is_published or self.official_counts or self._scored):
+        trains = self._for_probe or not self._scored
+        if trains and not (self.is_published or self.official_counts):
             history = self._own_history()
             for name in SPLITS[1:]:
                 if name in self._splits:
@@ -195,6 +215,10 @@ class ImageDataModule(DataModule):
         return self.native_size if self.in_memory else self.options.image_size or self.native_size
 
     @property
+    def _fitted_size(self) -> int:
+        return self.image_size if self.fitting.library else self._decode_size
+
+    @property
     def num_classes(self) -> int:
         return len(self.classes)
 
@@ -205,9 +229,9 @@ class ImageDataModule(DataModule):
     @property
     def preprocessing(self) -> dict[str, Any]:
         """What `load_for_prediction` needs to treat an image as validation does, as plain JSON."""
-        sizes = {"image_size": self.image_size, "decode_size": self._decode_size}
+        sizes = {"image_size": self.image_size, "decode_size": self._fitted_size}
         statistics = {"mean": list(self.mean), "std": list(self.std)}
-        return {**sizes, **statistics, **RESIZE_RULE, **self.options.decoding.changes()}
+        return {**sizes, **statistics, **self.fitting.as_plain(), **self.options.decoding.changes()}
 
     def facts(self) -> dict[str, Any]:
         return {"num_classes": self.num_classes, "image_size": self.image_size}
@@ -253,6 +277,9 @@ class ImageDataModule(DataModule):
     def recall(self, memory: Mapping[str, Any]) -> None:
         if preprocessing := memory.get("preprocessing"):
             self.use_normalization(preprocessing["mean"], preprocessing["std"])
+            self.fitting = Fitting.stored_in(preprocessing)
+        if size := memory.get("default_image_size"):
+            self.options = replace(self.options, image_size=self.options.image_size or size)
 
     def has_same_targets(self, memory: Mapping[str, Any]) -> bool:
         return memory.get("classes") in (None, self.classes)
@@ -270,6 +297,11 @@ class ImageDataModule(DataModule):
             raise InputError(
                 "the model was trained with other channel statistics; call "
                 f"data.use_normalization({mean}, {std}) first"
+            )
+        if self.fitting.as_plain() != Fitting.stored_in(memory["preprocessing"]).as_plain():
+            raise InputError(
+                "the model was trained on another crop of its images; call "
+                'data.recall({"preprocessing": orthores.load(checkpoint).preprocessing}) first'
             )
         for key, value in stored_decoding(memory["preprocessing"]).changes().items():
             if not getattr(self.options, key):
@@ -299,7 +331,10 @@ class ImageDataModule(DataModule):
         self.prepare_data()
         self.setup(stage)
         self._choose_scored_images(trained)
-        trained = replace(trained, architecture={**trained.architecture, "image_size": size})
+        memory, architecture = dict(trained.memory), {**trained.architecture, "image_size": size}
+        if classes and not self._given_classes:  # a probe is fitted to the data's own
+            memory["classes"], architecture["num_classes"] = self.classes, self.num_classes
+        trained = replace(trained, memory=memory, architecture=architecture)
         return super().open_for_scoring(trained, stage)
 
     # Keeping what a model has seen out of its scores.
@@ -316,7 +351,8 @@ class ImageDataModule(DataModule):
             )
         own = self._training_split or {}
         is_other = "source" not in (record or {}) or own.get("source") != (record or {})["source"]
-        if is_other and set(shipped) == {"train"}:
+        is_for_new_head = trained.for_probe and not self._given_classes
+        if is_other and set(shipped) == {"train"} and not is_for_new_head:
             self._use_splits(dict.fromkeys(("val", "test"), shipped["train"]))
         elif is_other and self.options.root != trained.options.get("root"):
             self._splits.setdefault("test", self._splits["val"])
@@ -367,14 +403,31 @@ class ImageDataModule(DataModule):
 
     def batch_reader(self, split: str) -> Dataset[Any]:
         if split != "train":
-            return EvalBatches(self._split(split), self.image_size)
-        options = self.options
+            return self._unaugmented(split)
+        options, augment = self.options, self.options.augment
+        if augment.crop == "resized":  # it takes the place of the fitting
+            images, fitting = self._split(split), Fitting()
+        else:
+            images, fitting = self._to_fit(split), self.fitting
         return TrainBatches(
-            self._split(split), self.image_size, options.augment, options.seed, options.fast_decode
+            images, self.image_size, augment, options.seed, options.fast_decode, fitting
         )
 
+    def _plain_reader(self, split: str) -> Dataset[Any]:
+        return self._unaugmented(split) if split == "train" else self.batch_reader(split)
+
+    def _unaugmented(self, split: str) -> Dataset[Any]:
+        return EvalBatches(self._to_fit(split), self._fitted_size, self.fitting)
+
+    def _to_fit(self, name: str) -> Split:
+        """A library's fitting starts from the whole image, which a decoded square has lost."""
+        split = self._split(name)
+        if self.fitting.library:
+            return replace(split, images=self._originals.get(split.images, split.images))
+        return split
+
     def wants_workers(self, split: str) -> bool:
-        return not isinstance(self._split(split).images, ImageArray)
+        return not isinstance(self._to_fit(split).images, ImageArray)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
         if isinstance(batch, EvalBatch):

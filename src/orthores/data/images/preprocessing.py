@@ -11,10 +11,8 @@ from torch.nn import functional as F
 
 from orthores.data.plan import require, require_numbers
 from orthores.errors import InputError
-from orthores.formats.images.decoding import Decoding, fit_square, read_image
+from orthores.formats.images.decoding import Decoding, Fitting, read_image
 from orthores.formats.images.depth import ValueRange
-
-RESIZE_RULE = {"resize": "short_side_center_crop", "interpolation": "bicubic"}
 
 
 def resize(images: Tensor, size: int) -> Tensor:
@@ -61,16 +59,13 @@ def stored_decoding(preprocessing: Mapping[str, Any]) -> Decoding:
 
 def load_for_prediction(paths: Sequence[str | Path], preprocessing: Mapping[str, Any]) -> Tensor:
     """float32 [N, 3, S, S] from image files and an `ImageDataModule.preprocessing`."""
-    for key, known in RESIZE_RULE.items():
-        if preprocessing.get(key, known) != known:
-            raise InputError(f"preprocessing.{key}: expected {known}, not {preprocessing[key]!r}")
     if missing := sorted({"image_size", "mean", "std"} - preprocessing.keys()):
         raise InputError(f"preprocessing.{missing[0]}: missing; it needs image_size, mean and std")
     size = preprocessing["image_size"]
     decode_size = preprocessing.get("decode_size", size)
-    decoding = stored_decoding(preprocessing)
+    decoding, fitting = stored_decoding(preprocessing), Fitting.stored_in(preprocessing)
     pixels = np.empty((len(paths), 3, decode_size, decode_size), dtype=np.uint8)
     for index, path in enumerate(paths):
-        pixels[index] = fit_square(read_image(path, decoding), decode_size)
+        pixels[index] = fitting.square(read_image(path, decoding), decode_size)
     images = resize(torch.from_numpy(pixels), size)
     return normalize(images, preprocessing["mean"], preprocessing["std"])

@@ -1,17 +1,18 @@
-"""From the bytes of any ordinary image file to upright 8-bit RGB."""
+"""From the bytes of any ordinary image file to upright 8-bit RGB, and on to a square."""
 
 import io
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from orthores.errors import InputError
+from orthores.errors import InputError, require_choice
 from orthores.formats.files import known_formats, read_file
 from orthores.formats.images import depth
 
@@ -175,3 +176,79 @@ def fit_square(image: Image.Image, size: int) -> np.ndarray:
             box = (left * scale, top * scale, (left + size) * scale, (top + size) * scale)
             image = image.resize((size, size), Image.Resampling.BICUBIC, box=box)
     return to_pixels(image)
+
+
+_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
+_RESIZE_MODES = {
+    None: ("short_side_center_crop",),
+    "timm": ("center", "squash", "border"),
+    "transformers": ("center", "squash"),
+}
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """How an image of any shape becomes a square.
+
+    Attributes:
+        resize: `center` scales the short side, `squash` both sides, and `border` the long one.
+        crop_fraction: The side of the central square that is kept, over the scaled side.
+        library: That of the pretrained weights. Each rounds sizes and pixels in its own way.
+        mean: The colour of a border.
+    """
+
+    resize: str = "short_side_center_crop"
+    interpolation: str = "bicubic"
+    crop_fraction: float = 1.0
+    library: str | None = None
+    mean: tuple[float, ...] = (0.0, 0.0, 0.0)
+
+    @classmethod
+    def stored_in(cls, preprocessing: Mapping[str, Any]) -> "Fitting":
+        stored = {key: preprocessing.get(key, own) for key, own in vars(cls()).items()}
+        fitting = cls(**stored | {"mean": tuple(stored["mean"])})
+        require_choice("preprocessing.library", fitting.library or "timm", ("timm", "transformers"))
+        require_choice("preprocessing.resize", fitting.resize, _RESIZE_MODES[fitting.library])
+        known = _INTERPOLATIONS if fitting.library else ("bicubic",)
+        require_choice("preprocessing.interpolation", fitting.interpolation, known)
+        fraction = fitting.crop_fraction
+        is_a_crop = fitting.library and isinstance(fraction, float) and 0.1 <= fraction <= 2
+        if fraction != 1 and not is_a_crop:
+            raise InputError(f"preprocessing.crop_fraction cannot be {fraction!r}")
+        return fitting
+
+    def as_plain(self) -> dict[str, Any]:
+        own = {"resize": self.resize, "interpolation": self.interpolation}
+        of_library = {"crop_fraction": self.crop_fraction, "library": self.library}
+        return own | of_library if self.library else own
+
+    def square(self, image: Image.Image, size: int) -> np.ndarray:
+        """uint8 [3, size, size]."""
+        if self.library is None:
+            return fit_square(image, size)
+        if size**2 * max(image.size) > MAX_PIXELS * min(image.size):
+            raise InputError(f"an image of {image.width} x {image.height} is too thin to enlarge")
+        if self.library == "timm":
+            return _timm_transform(self, size)(image)
+        from torchvision.transforms.v2 import InterpolationMode, functional
+
+        side = int(size / self.crop_fraction + 1e-6)
+        sides = [side, side] if self.resize == "squash" else [side]
+        name = "nearest-exact" if self.interpolation == "nearest" else self.interpolation
+        pixels = functional.resize(functional.pil_to_tensor(image), sides, InterpolationMode(name))
+        top, left = ((extent - size) // 2 for extent in pixels.shape[1:])
+        return functional.crop(pixels, top, left, size, size).numpy()
+
+
+@cache
+def _timm_transform(fitting: Fitting, size: int) -> Callable[[Image.Image], np.ndarray]:
+    from timm.data import create_transform
+
+    return create_transform(
+        size,
+        interpolation=fitting.interpolation,
+        crop_pct=fitting.crop_fraction,
+        crop_mode=fitting.resize,
+        mean=fitting.mean,
+        use_prefetcher=True,  # which leaves the pixels as uint8
+    )

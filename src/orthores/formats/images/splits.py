@@ -31,6 +31,10 @@ MAX_HELD_BYTES = 16 << 30  # of a user's parquet or .npz data, which is read int
 _SAMPLED_IMAGES = 32
 
 
+class UnknownClasses(InputError):
+    """A split has classes that its labels cannot be numbered by."""
+
+
 def pack_names(names: Iterable[str | Path]) -> bytes:
     return b"".join(os.fsencode(name) + b"\0" for name in names)
 
@@ -242,7 +246,7 @@ class Split:
         used = [self.classes[label] for label in np.flatnonzero(np.bincount(self.labels))]
         if unknown := [name for name in used if name not in number]:
             names = listed(list(map(repr, unknown)), 5)
-            raise InputError(f"{self.origin}: has classes unknown to {known_to}: {names}")
+            raise UnknownClasses(f"{self.origin}: has classes unknown to {known_to}: {names}")
         table = np.array([number.get(name, -1) for name in self.classes], dtype=np.int64)
         return replace(self, labels=table[self.labels], classes=classes)
 
@@ -251,7 +255,7 @@ SplitReaders = Mapping[str, Callable[[], Split]]
 """Readers under `train`, `val` and `test`, for those that exist. Only the needed are called."""
 
 
-def _draw_order(labels: np.ndarray, seed: int, purpose: str) -> tuple[np.ndarray, np.ndarray]:
+def stratified_order(labels: np.ndarray, seed: int, purpose: str) -> tuple[np.ndarray, np.ndarray]:
     """A shuffle whose every prefix is stratified, and each entry's rank within its class."""
     shuffled = torch.randperm(len(labels), generator=seeded_generator(seed, purpose)).numpy()
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
@@ -267,13 +271,13 @@ def take_subset(split: Split, count: int | None, *, seed: int) -> Split:
     """At most `count` images, in the split's order. A larger subset contains a smaller one."""
     if count is None or count >= len(split):
         return split
-    order, _ = _draw_order(split.labels, seed, "subset")
+    order, _ = stratified_order(split.labels, seed, "subset")
     return split.select(np.sort(order[:count]))
 
 
 def hold_out(split: Split, fraction: float, *, seed: int, purpose: str) -> tuple[Split, Split]:
     """The rest, and about `fraction` of each class. Every class keeps an image in the rest."""
-    order, rank = _draw_order(split.labels, seed, purpose)
+    order, rank = stratified_order(split.labels, seed, purpose)
     spare = order[rank < np.bincount(split.labels)[split.labels[order]] - 1]
     if len(spare) == 0:
         raise InputError(
