@@ -50,6 +50,11 @@ leave("done", 0)
 PROGRAM = [sys.executable, "-c", STAND_IN]
 
 
+def run_locally(runs, **options):
+    with local.idle_workers() as idle:
+        return local.run_locally(runs, idle=idle, **options)
+
+
 @pytest.fixture
 def plan(tmp_path):
     def plan(*arms, devices=1):
@@ -78,7 +83,7 @@ def when_ready(run, action):
 
 def test_one_failure_does_not_stop_the_rest(plan, capsys, monkeypatch):
     planned = plan("crash", "fine")
-    assert local.run_locally(planned.runs, program=PROGRAM, jobs=None, gpus=[]) == 0
+    assert run_locally(planned.runs, program=PROGRAM, jobs=None, gpus=[]) == 0
     assert [run.result().status for run in planned.runs] == ["new", "done"]
     monkeypatch.setattr(sweep, "report_on", lambda folder: None)
     assert sweep._conclude(planned) == 1
@@ -95,7 +100,7 @@ def test_jobs_spread_over_the_gpus_and_cores(plan, monkeypatch, devices, jobs, s
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr(local, "usable_cores", lambda: 24)
     runs = plan(*"abcd"[: len(shares)], devices=devices).runs
-    local.run_locally(runs, program=PROGRAM, jobs=jobs, gpus=["4", "5", "6", "7"])
+    run_locally(runs, program=PROGRAM, jobs=jobs, gpus=["4", "5", "6", "7"])
     assert [run.result().entries["CUDA_VISIBLE_DEVICES"] for run in runs] == shares
     assert {run.result().entries["OMP_NUM_THREADS"] for run in runs} == {
         str(24 // devices // len(shares))
@@ -108,7 +113,7 @@ def test_jobs_share_a_containers_quota_and_not_its_hosts_cores(plan, monkeypatch
     monkeypatch.setattr(batch_loader, "_CPU_QUOTA", tmp_path / "cpu.max")
     (tmp_path / "cpu.max").write_text("800000 100000\n")
     runs = plan("a", "b").runs
-    local.run_locally(runs, program=PROGRAM, jobs=2, gpus=[])
+    run_locally(runs, program=PROGRAM, jobs=2, gpus=[])
     assert [run.result().entries["OMP_NUM_THREADS"] for run in runs] == ["4", "4"]
 
 
@@ -117,7 +122,7 @@ def test_ctrl_c_saves_the_running_and_starts_no_more(plan):
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         when_ready(slow, lambda *_: os.kill(os.getpid(), signal.SIGINT))
-        assert local.run_locally([slow, waiting], program=PROGRAM, jobs=1, gpus=[]) == signal.SIGINT
+        assert run_locally([slow, waiting], program=PROGRAM, jobs=1, gpus=[]) == signal.SIGINT
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
         signal.signal(signal.SIGINT, handler)
@@ -127,7 +132,7 @@ def test_ctrl_c_saves_the_running_and_starts_no_more(plan):
 def test_a_run_that_is_stopped_while_it_starts_has_not_failed(plan, capsys):
     (starting,) = plan("starting").runs
     when_ready(starting, lambda: os.kill(os.getpid(), signal.SIGTERM))
-    assert local.run_locally([starting], program=PROGRAM, jobs=1, gpus=[]) == signal.SIGTERM
+    assert run_locally([starting], program=PROGRAM, jobs=1, gpus=[]) == signal.SIGTERM
     assert "starting/seed_0: stopped before it began" in capsys.readouterr().out
 
 
@@ -136,7 +141,7 @@ def test_a_second_ctrl_c_kills(plan, capsys):
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         when_ready(stuck, lambda: os.kill(os.getpid(), signal.SIGINT))
-        local.run_locally([stuck], program=PROGRAM, jobs=1, gpus=[])
+        run_locally([stuck], program=PROGRAM, jobs=1, gpus=[])
     finally:
         signal.signal(signal.SIGINT, handler)
     assert "killed by SIGKILL" in capsys.readouterr().out
@@ -231,7 +236,7 @@ def test_the_last_run_of_a_sweep_gets_the_threads_of_the_others(plan, monkeypatc
     folder.last.touch()
     folder.add_launch({"hardware": {"threads": 3}})
     for run in new, begun:
-        local.run_locally([run], program=PROGRAM, jobs=2, gpus=[])
+        run_locally([run], program=PROGRAM, jobs=2, gpus=[])
     assert [run.result().entries["OMP_NUM_THREADS"] for run in (new, begun)] == ["12", "3"]
 
 
@@ -246,14 +251,14 @@ def test_a_run_that_is_still_live_is_waited_for(plan, capsys, monkeypatch):
     with subprocess.Popen([sys.executable, "-c", code, run.folder], **pipes) as owner:
         owner.stdout.readline()
 
-        def poll(active, progress):
+        def poll(active, *others):
             polls.append(len(active))
             if len(polls) == 2:
                 owner.stdin.close()
-            collect(active, progress)
+            collect(active, *others)
 
         monkeypatch.setattr(local, "_collect", poll)
-        local.run_locally([run], program=PROGRAM, jobs=1, gpus=[])
+        run_locally([run], program=PROGRAM, jobs=1, gpus=[])
     assert polls[:2] == [0, 0] and run.result().status == "done"
     assert capsys.readouterr().out.count("wait for live/seed_0") == 1
 

@@ -29,6 +29,7 @@ _COMMANDS = {
     "describe": ("describe.main", "Show a config's parameters, FLOPs, sites and steps."),
     "check-data": ("check_data.main", "Count the examples, and list the unreadable ones."),
     "doctor": ("doctor.main", "Check that this machine trains correctly, and how fast."),
+    "compare": ("compare.main", "Tune rules and the linear one, and say which is better."),
     "sweep": ("sweep.main", "Run a study: arms times seeds, then its report."),
     "status": ("report.status", "Show each run's state, step, latest score and time left."),
     "report": ("report.report", "Make figures and tables from a folder of runs."),

@@ -1,6 +1,7 @@
 """`sweep STUDY.yaml --out DIR`: train a study's runs, then write its report."""
 
 import sys
+from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -18,6 +19,7 @@ from orthores.config.layers import read_arguments
 from orthores.errors import InputError
 from orthores.formats.cache import file_digest
 from orthores.formats.download import NotDownloaded
+from orthores.residual.site import policy_parameters
 from orthores.runs.configuring import read_config
 from orthores.runs.dependencies import Dependencies
 from orthores.runs.experiment import Experiment, build_experiment
@@ -26,7 +28,7 @@ from orthores.storage.sweep_file import SWEEP_FILE
 from orthores.studies import slurm
 from orthores.studies.evaluating import evaluations
 from orthores.studies.frozen import FrozenCode
-from orthores.studies.local import default_jobs, run_locally, visible_gpus
+from orthores.studies.local import default_jobs, idle_workers, run_locally, visible_gpus
 from orthores.studies.manifest import other_parts, write_manifest
 from orthores.studies.plan import CheckedRun, Plan, PlannedRun, plan_sweep
 from orthores.studies.study import parse_seeds, read_study
@@ -38,9 +40,13 @@ _OWN_FLAGS = ("out", "jobs", "only", "seeds", "dry_run", "dry-run", "time_steps"
 
 
 def main(argv: list[str]) -> int:
+    own, overrides = split_overrides(argv)
+    return sweep(_parser().parse_args(own), overrides)
+
+
+def sweep(options: Namespace, overrides: list[str]) -> int:
+    """`options` are those of `add_options` and the study, and `overrides` are flags of fit."""
     tolerate_any_text()
-    own, overrides = _split_overrides(argv)
-    options = _parser().parse_args(own)
     study = read_study(options.study)
     out = (options.out or Path("runs") / study.path.stem).expanduser()
     if options.jobs is not None and options.jobs < 1:
@@ -82,13 +88,14 @@ def main(argv: list[str]) -> int:
         estimate.print_totals(plan, options.time_steps)
         return 0
 
-    if on_cluster:
-        executor = slurm.create_executor(out, resources)
-        launch = partial(slurm.run_on_cluster, executor=executor, jobs=options.jobs)
-    else:
-        gpus = visible_gpus()
-        launch = partial(run_locally, jobs=options.jobs or default_jobs(plan.runs, gpus), gpus=gpus)
-    with _lock(out), code.written_in(out) as program:
+    executor = slurm.create_executor(out, resources) if on_cluster else None
+    with _lock(out), code.written_in(out) as program, idle_workers() as idle:
+        if executor:
+            launch = partial(slurm.run_on_cluster, executor=executor, jobs=options.jobs)
+        else:
+            gpus = visible_gpus()
+            jobs = options.jobs or default_jobs(plan.runs, gpus)
+            launch = partial(run_locally, jobs=jobs, gpus=gpus, idle=idle)
         if stopped_by := _train(plan, partial(launch, program=program), outdated):
             print("Stopped. The same command continues the sweep.")
             return 128 + stopped_by
@@ -133,6 +140,7 @@ class Checker:
             experiment.summary.basis,
             experiment.length.steps,
             _step_flops(experiment) if self._counts_flops else None,
+            has_rule_parameters=bool(policy_parameters(experiment.task.net)),
         )
 
     def _build(self, args: list[str]) -> tuple[Experiment, bool]:
@@ -212,10 +220,16 @@ def _parser() -> Arguments:
         "Train every run of a study and write its report. The same command skips what is done and "
         "resumes the rest. Any other flag goes to every run's fit, as in --trainer.max_epochs 2.",
     )
+    parser.add_argument("study", help="a study file, such as configs/studies/quickstart.yaml")
+    add_options(parser, out="runs/STUDY", jobs="what the GPUs hold, or 1")
+    return parser
+
+
+def add_options(parser: Arguments, *, out: str, jobs: str) -> None:
+    """`out` and `jobs` describe those two defaults."""
     add = parser.add_argument
-    add("study", help="a study file, such as configs/studies/quickstart.yaml")
-    add("--out", type=Path, metavar="DIR", help="the sweep's folder (default: runs/STUDY)")
-    add("--jobs", type=int, metavar="N", help="runs at a time (default: what the GPUs hold, or 1)")
+    add("--out", type=Path, metavar="DIR", help=f"the sweep's folder (default: {out})")
+    add("--jobs", type=int, metavar="N", help=f"runs at a time (default: {jobs})")
     add("--seeds", type=int, nargs="+", metavar="SEED", help="use these seeds instead")
     add(
         "--only",
@@ -233,17 +247,16 @@ def _parser() -> Arguments:
         metavar="KEY=VALUE",
         help="submit to SLURM, with resources such as partition=gpu gpus_per_node=1",
     )
-    return parser
 
 
-def _split_overrides(argv: list[str]) -> tuple[list[str], list[str]]:
+def split_overrides(argv: list[str], *more_flags: str) -> tuple[list[str], list[str]]:
     """argparse would take an unknown flag's value for the study file."""
     own: list[str] = []
     overrides: list[str] = []
     words = iter(argv)
     for word in words:
         flag, equals, value = word.partition("=")
-        if not word.startswith("--") or flag[2:] in _OWN_FLAGS:
+        if not word.startswith("--") or flag[2:] in (*_OWN_FLAGS, *more_flags):
             own.append(word)
             continue
         if not equals and (value := next(words, "--")).startswith("--"):

@@ -39,7 +39,7 @@ class Arm:
     runs: list[StoredRun]
     trials: list[Trial] = field(default_factory=list)
     tuned: dict[str, Any] = field(default_factory=dict)  # the values that its runs have
-    tunes_alone: list[str] = field(default_factory=list)  # the options under its own `tune`
+    tunes_alone: list[str] = field(default_factory=list)  # under its own `tune`, or by a search
 
     @property
     def all_runs(self) -> list[StoredRun]:

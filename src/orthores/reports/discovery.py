@@ -87,7 +87,7 @@ def _add_sweep(found: Comparison, sweep: Path, prefix: str, summary: Summary | N
             found.overrides.append(flags)
     for tuning in content["tuning"]:
         arm = groups[tuning["group"]][tuning["arm"]]
-        arm.tunes_alone = tuning.get("own", [])
+        arm.tunes_alone = [*tuning.get("own", []), *tuning.get("searched", [])]
         arm.trials = [
             Trial(entry["tuned"], listed_run(entry), entry["tuned"] == tuning["best"])
             for entry in tuning["runs"]

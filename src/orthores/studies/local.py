@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,15 +12,15 @@ from orthores.errors import InputError
 from orthores.storage.run_folder import RunFolder
 from orthores.studies.console import SweepConsole
 from orthores.studies.plan import PlannedRun
-from orthores.studies.tethered import describe_exit, release, start
+from orthores.studies.tethered import Worker, describe_exit
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.05
 
 
 @dataclass
 class _Job:
     run: PlannedRun
-    process: subprocess.Popen[bytes]
+    worker: Worker
     gpus: list[str]
 
 
@@ -38,8 +37,24 @@ def default_jobs(runs: list[PlannedRun], gpus: Sequence[str]) -> int:
     return max(1, len(gpus) // max(map(_device_count, runs)))
 
 
+@contextmanager
+def idle_workers() -> Iterator[list[Worker]]:
+    """A place for `run_locally` to keep its workers between calls."""
+    idle: list[Worker] = []
+    try:
+        yield idle
+    finally:
+        for worker in idle:
+            worker.close()
+
+
 def run_locally(
-    runs: list[PlannedRun], *, program: Sequence[str], jobs: int | None, gpus: Sequence[str]
+    runs: list[PlannedRun],
+    *,
+    program: Sequence[str],
+    jobs: int | None,
+    gpus: Sequence[str],
+    idle: list[Worker],
 ) -> int:
     """Run them all, with the words `program` before each command.
 
@@ -64,12 +79,26 @@ def run_locally(
                     env = _environment(run, share, jobs)
                     if _must_share(run, env, min(jobs, len(runs)), gpus):
                         env[SHARED_VARIABLE] = "1"
-                    active.append(_Job(run, start([*program, *run.command], run.log, env), share))
-                _collect(active, progress)
+                    active.append(_Job(run, _worker_on(run, program, env, idle), share))
+                _collect(active, idle, progress)
         finally:
-            _stop(active, progress, caught)
+            _stop(active, idle, progress, caught)
             progress.close()
     return caught[0] if caught else 0
+
+
+def _worker_on(
+    run: PlannedRun, program: Sequence[str], env: dict[str, str], idle: list[Worker]
+) -> Worker:
+    """Libraries read their threads and GPUs when they are imported, so `env` must be the same."""
+    for worker in idle:
+        if worker.env == env and worker.process.poll() is None:
+            idle.remove(worker)
+            worker.send(run.command, run.log.absolute())
+            return worker
+    if idle:  # so that there are never more workers than jobs
+        idle.pop(0).close()
+    return Worker([*program, *run.command], run.log, env)
 
 
 def _device_count(run: PlannedRun) -> int:
@@ -111,26 +140,28 @@ def _earlier_threads(run: PlannedRun) -> int | None:
         return None
 
 
-def _collect(active: list[_Job], progress: SweepConsole) -> None:
+def _collect(active: list[_Job], idle: list[Worker], progress: SweepConsole) -> None:
     time.sleep(_POLL_SECONDS)
     for job in list(active):
-        if (code := job.process.poll()) is not None:
+        if (code := job.worker.poll()) is not None:
             active.remove(job)
-            release(job.process)
+            idle.append(job.worker)
             progress.end(job.run, describe_exit(code))
     progress.refresh([job.run for job in active])
 
 
-def _stop(active: list[_Job], progress: SweepConsole, caught: list[int]) -> None:
+def _stop(
+    active: list[_Job], idle: list[Worker], progress: SweepConsole, caught: list[int]
+) -> None:
     for job in active:
-        job.process.terminate()
+        job.worker.process.terminate()
     if active:
         progress.stop()
     while active:
         if signal.SIGINT in caught[1:]:
             for job in active:
-                job.process.kill()
-        _collect(active, progress)
+                job.worker.kill()
+        _collect(active, idle, progress)
 
 
 @contextmanager

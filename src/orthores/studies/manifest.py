@@ -51,12 +51,11 @@ def write_manifest(plan: Plan, outdated: Collection[str] = ()) -> None:
         noted += [f"The study file has no seed {seed}, but its runs still count" for seed in others]
     entries = [*earlier["tuning"], *map(_tuning_entry, tuned_arms)]
     by_place = {_place(entry): entry for entry in entries}
+    varied = {key for arm in arms.values() for key in (*keys_set_by(arm), *arm.tune, *study.tune)}
     content = {
         "title": study.title,
         "baseline": study.baseline,
-        "varies": sorted(
-            {key for arm in arms.values() for key in (*keys_set_by(arm), *arm.tune, *study.tune)}
-        ),
+        "varies": sorted(varied | {key for entry in entries for key in entry.get("searched", ())}),
         "warnings": list(dict.fromkeys(noted + plan.warnings)),
         "seeds": study.seeds,
         "summary": study.summary,
@@ -123,6 +122,7 @@ def _tuning_entry(tuning: Tuning) -> _Entry:
         "group": group,
         "arm": arm,
         "own": list(tuning.cell.arm.tune),
+        "searched": list(tuning.searched),
         "best": tuning.cell.tuned_values if tuning.best else None,
         "warnings": tuning.warnings(),
         "runs": [_entry(trial) for trial in tuning.trials],

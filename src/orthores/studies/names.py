@@ -34,7 +34,8 @@ def refuse_false_names(shared: Choice, point: dict[str, Choice], path: Path) -> 
 
 
 def refuse_tuned_names(point: dict[str, Choice], tune: dict[str, list[Choice]], path: Path) -> None:
-    for option, (value, *_) in tune.items():
+    for option, values in tune.items():
+        value = values[0] if values else Choice("", (), {option: 1})
         for choice in point.values():
             if undone := [key for key in choice.settings if _is_undone(key, value)]:
                 raise InputError(

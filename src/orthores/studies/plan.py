@@ -3,7 +3,9 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -13,8 +15,10 @@ from orthores.errors import DamagedFile, InputError
 from orthores.storage.run_folder import RunFolder, RunResult
 from orthores.studies import names
 from orthores.studies.grid import Cell
-from orthores.studies.study import MAX_RUNS, Study, matching, refuse_sweep_option
+from orthores.studies.study import AUTO, MAX_RUNS, Study, matching, refuse_sweep_option
 from orthores.studies.transfer import with_starts
+
+RULE_RATE = "policy_lr_scale"
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class CheckedRun:
     basis: Mapping[str, str] = field(default_factory=dict)
     steps: int = 0
     step_flops: int | None = None  # only a dry run counts them
+    has_rule_parameters: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,9 @@ class Plan:
     runs: list[PlannedRun]
     warnings: list[str]
     seeds: Sequence[int]
+    cells: list[Cell]  # those that this command is for
+    origins: dict[str, dict[str, float]]  # by cell, each searched option and its recipe's value
+    trial_at: Callable[[Cell], PlannedRun]
     versions: Callable[[list[PlannedRun]], list[PlannedRun]] = list  # gives each run its folder
 
 
@@ -119,7 +127,21 @@ def plan_sweep(
     cells = [cell for cell in study.cells if not only or cell.name in chosen]
     seeds = seeds or study.seeds
     cells = with_starts(study, cells, seeds, overrides)
-    trials = [trial for cell in cells for trial in study.trials(cell)]
+    flags = {entry.key: entry.value for entry in read_arguments(overrides)}
+    names.refuse_tuned_overrides({key for c in cells for key in study.tuned_options(c)}, flags)
+    warnings = names.check_overrides(cells, flags)
+    names.refuse_overruled_arms(study.path, cells, study.shared)
+
+    def check(cell: Cell) -> CheckedRun:
+        try:
+            run = check_fit(_fit_arguments(cell, overrides, seeds[0]))
+            names.refuse_dropped_values(cell, run.settings)
+        except InputError as error:
+            raise InputError(f"{study.path}: {cell.label}: {error}") from error
+        return run
+
+    origins = {cell.name: _origins(study, cell, check, flags) for cell in cells}
+    trials = [trial for cell in cells for trial in study.trials(cell, origins[cell.name])]
     if len(cells) * len(seeds) + len(trials) > MAX_RUNS:
         raise InputError(f"--seeds: more runs than the limit of {MAX_RUNS:,}")
     if trials and study.tune_seed in seeds:
@@ -127,21 +149,11 @@ def plan_sweep(
             f"{study.path}: the seed {study.tune_seed} chooses the tuned values, so its score "
             "would be biased; use another seed, or set tune_seed"
         )
-    flags = {entry.key: entry.value for entry in read_arguments(overrides)}
-    names.refuse_tuned_overrides({key for c in cells for key in study.tuned_options(c)}, flags)
-    warnings = names.check_overrides(cells, flags)
-    names.refuse_overruled_arms(study.path, cells, study.shared)
-
     checked: dict[str, tuple[Cell, CheckedRun]] = {}
 
     def planned(cell: Cell, seed: int) -> PlannedRun:
         if cell.folder not in checked:
-            try:
-                run = check_fit(_fit_arguments(cell, overrides, seeds[0]))
-                names.refuse_dropped_values(cell, run.settings)
-            except InputError as error:
-                raise InputError(f"{study.path}: {cell.label}: {error}") from error
-            checked[cell.folder] = cell, run
+            checked[cell.folder] = cell, check(cell)
         return PlannedRun(cell, seed, out, tuple(overrides), checked[cell.folder][1])
 
     first = [*trials, *(cell for cell in cells if not study.tuned_options(cell))]
@@ -155,7 +167,30 @@ def plan_sweep(
     described = [(cell, run.settings, run.data_root) for cell, run in checked.values()]
     warnings += names.check_distinct(study.path, described)
     runs.sort(key=lambda run: -1 if run.cell.is_trial else seeds.index(run.seed))
-    return Plan(study, out, runs, warnings, seeds)
+    trial_at = partial(planned, seed=study.tune_seed)
+    return Plan(study, out, runs, warnings, seeds, cells, origins, trial_at)
+
+
+def _origins(
+    study: Study, cell: Cell, check: Callable[[Cell], CheckedRun], flags: Collection[str]
+) -> dict[str, float]:
+    """The options to search, with their values. A rule's rate joins them unless it is given."""
+    tuned = study.tuned_options(cell)
+    if AUTO not in tuned.values():
+        return {}
+    recipe = check(cell)
+    options = [option for option, values in tuned.items() if values == AUTO]
+    given = {key for choice in (study.shared, *cell.choices.values()) for key in choice.settings}
+    if recipe.has_rule_parameters and RULE_RATE not in {*tuned, *flags, *given}:
+        options.append(RULE_RATE)
+    origins: dict[str, Any] = {option: recipe.settings.get(option) for option in options}
+    for option, value in origins.items():
+        if type(value) not in (int, float) or value <= 0:
+            raise InputError(
+                f"{study.path}: tune.{option}: auto starts from a number above 0, but for "
+                f"{cell.name} the option is {'not set' if value is None else value}; give a list"
+            )
+    return origins
 
 
 def work_in(folder: RunFolder) -> RunResult | None:

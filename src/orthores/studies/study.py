@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -22,7 +22,8 @@ MAX_RUNS = 10_000
 
 _KEYS = (
     *("title", "base", "settings", "grid", "arms", "baseline", "exclude", "seeds"),
-    *("tune", "tune_seed", "ladder", "summary", "test", "features", "lm_eval", "start_from"),
+    *("tune", "tune_seed", "tune_trials", "ladder", "summary"),
+    *("test", "features", "lm_eval", "start_from"),
 )
 _OF_THE_COMMAND = ("data", "task", "trainer", "model", "config", "ckpt_path", "out", "policy")
 _TAKEN_NAMES = ("val", "test", "mean")  # reports have sets of these names
@@ -32,6 +33,8 @@ _OF_THE_SCORING = (
     *("data.splits.val", "data.label_column", "trainer.limit_val_batches"),
 )
 _TUNE_SEED = 1000  # fixed, so that adding seeds to a study does not repeat its tuning
+_TUNE_TRIALS = 7
+AUTO: list[Choice] = []  # in place of an option's list, where its values are searched for
 _MAX_SEED = 2**32 - 1
 
 
@@ -48,14 +51,16 @@ class Study:
     evaluations: list[tuple[str, ...]]  # the words of each command that follows a run
     test_sets: dict[str, tuple[str, ...]]  # those of the commands that have a name
     start_from: str | None
+    tune_trials: int = _TUNE_TRIALS  # the most values that a search tries for one option
     summary: Summary | None = None  # in place of that of each score
 
     def tuned_options(self, cell: Cell) -> dict[str, list[Choice]]:
         return _tuned_under(self.tune, cell.choices.values())
 
-    def trials(self, cell: Cell) -> list[Cell]:
-        """The cell at each combination of the tuned values; none if it is not tuned."""
-        if not (options := self.tuned_options(cell)):
+    def trials(self, cell: Cell, origins: Mapping[str, float]) -> list[Cell]:
+        """The cell at each combination of the listed values, with each search at its origin."""
+        searched = {option: [listed_choice(option, value)] for option, value in origins.items()}
+        if not (options := self.tuned_options(cell) | searched):
             return []
         return [
             replace(at_values(cell, t), is_trial=True) for t in itertools.product(*options.values())
@@ -102,6 +107,9 @@ def read_study(name: str | Path) -> Study:
     arms = list(axes.values())[-1]
     if "tune_seed" in content and not tune and not any(arm.tune for arm in arms):
         raise InputError(f"{path}: tune_seed has no effect without tune")
+    tune_trials = content.get("tune_trials", _TUNE_TRIALS)
+    if type(tune_trials) is not int or not 3 <= tune_trials <= 30:
+        raise InputError(f"{path}: tune_trials must be from 3 to 30, not {tune_trials!r}")
     if content.get("summary") not in (None, *get_args(Summary)):
         raise InputError(f"{path}: summary must be one of {', '.join(get_args(Summary))}")
     if not isinstance(content.get("start_from", ""), str):
@@ -134,6 +142,7 @@ def read_study(name: str | Path) -> Study:
         seeds=seeds,
         tune=tune,
         tune_seed=tune_seed,
+        tune_trials=tune_trials,
         evaluations=_evaluations(content, test_sets, path),
         test_sets=test_sets,
         start_from=content.get("start_from"),
@@ -245,11 +254,15 @@ def _tuned_options(given: Any, path: Path, section: str) -> dict[str, list[Choic
                 f"{path}: {where}: each value would be scored on other examples or by another "
                 "measure, so none is best; make it an axis of the grid"
             )
+        if entry.value == "auto":
+            refuse_sweep_option(entry.key, f"{path}: {where}")
+            tune[entry.key] = AUTO
+            continue
         values = entry.value if isinstance(entry.value, list) else []
         if len(values) < 2 or entry.key == "base" or any(isinstance(v, dict) for v in values):
             raise InputError(
                 f"{path}: {where}: expected an option of fit with two or more plain values, as in "
-                "`optimizer.lr: [1e-3, 3e-3]`"
+                "`optimizer.lr: [1e-3, 3e-3]`, or with auto"
             )
         tune[entry.key] = _axis(entry.key, values, path, where)
     return tune
