@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 # Written out, attention keeps a tokens x tokens matrix for each head.
-_MOST_TOKENS_WRITTEN_OUT = 1024
+MOST_TOKENS_WRITTEN_OUT = 1024
 
 
 def attend(
@@ -17,7 +17,7 @@ def attend(
     in_16_bits = v.dtype.itemsize == 2
     # The backward pass of torch's CPU kernel is several times slower in bf16 than in float32.
     written_out = (
-        v.is_cpu and in_16_bits and v.requires_grad and v.shape[2] <= _MOST_TOKENS_WRITTEN_OUT
+        v.is_cpu and in_16_bits and v.requires_grad and v.shape[2] <= MOST_TOKENS_WRITTEN_OUT
     )
     group = q.shape[1] // k.shape[1]
     # On a GPU, only the kernels for 16 bits share keys without that matrix (pytorch 181528).
