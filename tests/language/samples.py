@@ -144,3 +144,12 @@ def as_gpt2_weights(stock):
             name = name.replace(theirs, ours)
         weights[name] = tensor.T if is_transposed else tensor
     return weights
+
+
+def write_mixtral(folder):
+    import transformers
+
+    sizes = {"vocab_size": 256, "hidden_size": 16, "intermediate_size": 64, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4}
+    stock = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes))
+    stock.save_pretrained(folder)

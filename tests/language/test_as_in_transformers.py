@@ -8,6 +8,7 @@ import transformers
 from tokenizers import normalizers
 
 import orthores
+from orthores.compat import watching_operations
 from orthores.training import LanguageModel
 from tests.commands import fit, last, output
 from tests.language.samples import (
@@ -18,6 +19,7 @@ from tests.language.samples import (
     printed,
     write_byte_tokenizer,
     write_llama,
+    write_mixtral,
 )
 
 TEXT = "The ferry left the quay at dawn, and the gulls went after it.\n" * 12
@@ -115,6 +117,53 @@ def test_experts_get_their_balancing_loss_in_training_alone():
     task = LanguageModel(orthores.retrofit(stock, orthores.policies.Linear(), inputs))
     torch.testing.assert_close(task.loss((inputs, targets)), plain + 3 * found.aux_loss)
     torch.testing.assert_close(task.evaluate((inputs, targets))["nats"].sum() / 16, plain)
+
+
+def experts(folder, **options):
+    write_mixtral(folder)
+    return orthores.create_model(f"hf/{folder}", policy=orthores.policies.Linear(), **options)
+
+
+IDS = torch.arange(16).view(2, 8)
+
+
+@pytest.mark.parametrize(
+    ("options", "weight"),
+    [
+        ({}, 0.001),
+        ({"config": {"output_router_logits": False}}, 0),
+        ({"pretrained": True}, 0),
+        ({"pretrained": True, "config": {"output_router_logits": True}}, 0.001),
+    ],
+)
+def test_experts_from_scratch_are_balanced_unless_that_is_turned_off(tmp_path, options, weight):
+    net = experts(tmp_path, **options)
+    found = net(IDS, output_router_logits=True)
+    plain = torch.nn.functional.cross_entropy(found.logits.flatten(0, 1), IDS.flatten())
+    torch.testing.assert_close(LanguageModel(net).loss((IDS, IDS)), plain + weight * found.aux_loss)
+
+
+def test_experts_that_have_no_balancing_loss_do_not_train_from_scratch():
+    sizes = {"vocab_size": 16, "hidden_size": 16, "moe_intermediate_size": 8, "head_dim": 8}
+    sizes |= {"num_hidden_layers": 2, "intermediate_size": 8, "n_routed_experts": 8}
+    stock = transformers.Glm4MoeForCausalLM(transformers.Glm4MoeConfig(**sizes))
+    with pytest.raises(orthores.InputError, match="no balancing loss"):
+        LanguageModel(stock).loss((IDS, IDS))
+
+
+def test_experts_follow_autocast(tmp_path):
+    def note(operation, args, kwargs, result):
+        if "grouped_mm" in str(operation):
+            dtypes.append(result.dtype)
+
+    net, ids, dtypes = experts(tmp_path), torch.arange(200).view(2, 100), []
+    weight = net.model.layers[0].mlp.experts.down_proj
+    (exact,) = torch.autograd.grad(net(ids, labels=ids).loss, weight)
+    with torch.autocast("cpu", torch.bfloat16), watching_operations(note):
+        loss = net(ids, labels=ids).loss
+    (rounded,) = torch.autograd.grad(loss, weight)
+    assert dtypes == [torch.bfloat16] * 2
+    assert (rounded - exact).norm() < 0.2 * exact.norm()
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,17 @@
 
 import json
 import pickle
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
+import torch
+from lightning import Trainer
 from torch import nn
 
 import orthores
 from orthores.cli import main
+from orthores.training import LanguageModel
 from tests.commands import fit, refusal
 from tests.language.samples import TINY, opened, prose
 
@@ -69,3 +73,18 @@ def test_fewer_layers_of_a_model_that_lists_their_types(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     net = orthores.create_model(f"hf/{tmp_path}", config={"num_hidden_layers": 2})
     assert len(orthores.find_sites(net)) == 4
+
+
+@pytest.mark.parametrize(
+    ("precision", "leak", "is_refused"),
+    [("32-true", 2e-3, True), ("bf16-mixed", 2e-3, False), ("bf16-mixed", 3e-2, True)],
+)
+def test_a_sharded_network_may_round_as_its_precision_does(
+    monkeypatch, precision, leak, is_refused
+):
+    task = LanguageModel(orthores.create_model("gpt_nano", vocab_size=4, context=2, depth=1))
+    task.trainer = Trainer(precision=precision, accelerator="cpu", barebones=True)
+    monkeypatch.setattr("orthores.training.language.is_sharded", lambda net: True)
+    task.forward = lambda ids: 1 + leak * ids.flip(1)[..., None].float()
+    with pytest.raises(orthores.InputError, match="later") if is_refused else nullcontext():
+        task._require_causal(torch.tensor([[0, 1]]))

@@ -4,12 +4,15 @@ import re
 
 import pytest
 import torch
+from torch import nn
+from torch.nn import functional
 
+from orthores import InputError, ResidualSite
 from orthores.models.cost import forward_flops
-from orthores.policies import HyperConnections, Linear
+from orthores.policies import HyperConnections, Linear, SiteInfo
 from orthores.runs.hardware import peak_flops, peak_memory, reset_peak_memory
 from tests.commands import VIT, fit, output, tables_of, weights_of
-from tests.language.samples import TINY
+from tests.language.samples import STOCK, TINY, prose, write_mixtral
 from tests.tiny import tiny_gpt, token_ids
 
 
@@ -58,6 +61,59 @@ def test_flops_are_counted_under_the_models_own_rule():
     others = 4 * n * d + 2 * 40 * n * n  # writing, the streams' norm, and Sinkhorn's rounds
     assert mhc["branches"] == linear["branches"] and linear["rule"] == tokens * sites * d
     assert mhc["rule"] == pytest.approx(tokens * sites * (products + others), rel=0.05)
+
+
+class Multiplying(nn.Module):
+    def __init__(self, product):
+        super().__init__()
+        self.matrix, self.lstm = nn.Parameter(torch.ones(3, 4, 4)), nn.LSTM(4, 8)
+        self.site, self.product = (
+            ResidualSite(SiteInfo(name="a", block=0, kind="mlp", width=4)),
+            product,
+        )
+
+    def forward(self, x):
+        return self.product(self, self.site(x, x))
+
+
+@pytest.mark.parametrize(
+    ("product", "multiply_adds"),
+    [
+        (lambda net, x: net.matrix[0] @ x[0, 0], 4 * 4),
+        (lambda net, x: net.lstm(x), 2 * 5 * 4 * 8 * (4 + 8)),
+        (lambda net, x: functional.bilinear(x, x, net.matrix.half().float()), None),
+        (lambda net, x: torch.cdist(x, x, p=1), None),
+    ],
+)
+def test_a_count_of_flops_is_whole_or_absent(product, multiply_adds):
+    net, x = Multiplying(product), torch.ones(2, 5, 4)
+    if multiply_adds:
+        assert forward_flops(net, x)["branches"] == 2 * multiply_adds
+    else:
+        with pytest.raises(InputError, match="whose FLOPs are not known"):
+            forward_flops(net, x)
+
+
+def test_describe_counts_the_chosen_experts_and_their_memory(tmp_path, capsys):
+    write_mixtral(tmp_path)
+    stock = *STOCK, f"--model.arch=hf/{tmp_path}", "--data.tokenizer=bytes", "--model.policy=Linear"
+    (tmp_path / "a.txt").write_text(prose(120))
+    shown = output(capsys, "describe", *stock, f"--data.root={tmp_path / 'a.txt'}")
+    s, d, hidden, experts, chosen = 8, 16, 64, 4, 2
+    attention = 8 * s * d * d + 4 * s * s * d
+    mixture = 2 * s * d * experts + chosen * 3 * 2 * s * d * hidden
+    counted = int(re.search(r"([\d,]+) an example forward", shown)[1].replace(",", ""))
+    assert counted == pytest.approx(attention + mixture + 2 * s * d + 2 * s * d * 256, rel=1e-3)
+    assert "GiB a rank" in shown
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_the_matrix_that_a_cpus_attention_keeps_is_estimated_apart(capsys, precision):
+    sizes = "--model.width=256", "--model.heads=16", "--data.context=1024", "--model.dropout=0.1"
+    shown = output(capsys, "describe", *TINY, *sizes, f"--trainer.precision={precision}")
+    parts = {name: float(size) for size, name in re.findall(r"([\d.]+) for ([^,\n]+)", shown)}
+    matrices = 2 * 8 * 16 * 1024**2 * 2 / 2**30  # one in 16 bits for each block, window and head
+    assert parts["activations"] < matrices < parts["attention on a CPU"]
 
 
 def test_describe_estimates_a_ranks_memory_without_taking_it(capsys):

@@ -3,11 +3,13 @@
 import os
 import shlex
 import sys
+from types import SimpleNamespace
 
 import pytest
 from torch import nn
 
 from orthores.cli import main
+from orthores.runs.failures import explained_failure
 from orthores.training import ImageClassifier
 from tests.commands import VIT, fit, python, refusal, result_of, start, status_of
 from tests.runs.mishaps import FLAG
@@ -23,6 +25,21 @@ def test_the_advice_after_running_out_of_memory_works(tmp_path, monkeypatch, cap
     assert main([*command, *shlex.split(message.partition(", add ")[2])]) == 0
     (folder,) = tmp_path.iterdir()
     assert result_of(folder)["changes"][0].startswith("At step 4")
+
+
+@pytest.mark.parametrize(
+    ("text", "is_the_loaders"),
+    [
+        ("It is possible that dataloader's workers are out of shared memory.", True),
+        ("unable to allocate shared memory(shm) for file </torch_1_2_3>: No space left", True),
+        ("out of resource: shared memory, Required: 131072, Hardware limit: 101376.", False),
+        ("NCCL error: Error while creating shared memory segment /dev/shm/nccl-a1", False),
+    ],
+)
+def test_only_the_loaders_shared_memory_is_blamed_on_them(tmp_path, text, is_the_loaders):
+    plan = SimpleNamespace(device_batch=2)
+    failure = explained_failure(RuntimeError(text), plan, tmp_path, passes_given=False)
+    assert "loading workers" in str(failure) if is_the_loaders else failure is None
 
 
 def test_a_killed_worker(tmp_path):

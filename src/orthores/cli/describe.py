@@ -1,7 +1,7 @@
 """`describe`: what a config would train, without training or downloading data."""
 
 from orthores.cli.fit import read_words, shown_if_asked
-from orthores.errors import one_line
+from orthores.errors import InputError, one_line
 from orthores.models.cost import gamma
 from orthores.residual.site import find_sites, policy_parameters, site_rules
 from orthores.runs.configuring import read_config
@@ -54,7 +54,10 @@ def main(args: list[str]) -> int:
 
 
 def _flops(experiment: Experiment) -> str:
-    flops = example_flops(experiment.task, experiment.summary.example_batch)
+    try:
+        flops = example_flops(experiment.task, experiment.summary.example_batch)
+    except InputError as error:
+        return f"cannot be counted: {error}"
     own, linear = (flops["branches"] + flops[part] for part in ("rule", "linear"))
     examples = experiment.length.steps * experiment.plan.global_batch
     return (

@@ -1,12 +1,14 @@
 """transformers' causal language models by name, with residual sites."""
 
 from collections.abc import Mapping
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.func import functional_call
 
 from orthores.errors import InputError, one_line, require_positive
 from orthores.residual.policy import Policy
@@ -15,6 +17,7 @@ from orthores.retrofitting import retrofit
 from orthores.retrofitting.values import outputs_agree
 
 PREFIX = "hf/"
+_BALANCING = "output_router_logits"  # the entry of a config that asks for the balancing loss
 
 
 def source_of(arch: str) -> str:
@@ -36,6 +39,18 @@ def position_limit(net: Any) -> int | None:
     """The most tokens that a model from transformers reads, if it says."""
     config = net.config if is_from_transformers(net) else None
     return getattr(config, "max_position_embeddings", None)
+
+
+def needs_balancing(net: Any) -> bool:
+    """Whether it is a mixture of experts whose config asks for that loss, or that is untrained.
+
+    A published config is meant for inference, so its default says nothing about training.
+    """
+    if not is_from_transformers(net) or getattr(net, "is_unbalanced_on_purpose", False):
+        return False
+    has_experts = any(type(module).__name__.endswith("Experts") for module in net.modules())
+    is_asked_for = getattr(net.config, _BALANCING, False)
+    return is_asked_for or (has_experts and not net.name_or_path)
 
 
 def create_causal_model(
@@ -81,6 +96,9 @@ def create_causal_model(
         raise InputError(f"{arch}: {error}") from error
     except Exception as error:  # transformers, the hub client and its HTTP library have their own
         raise InputError(f"{arch}: cannot be loaded: {one_line(error)}") from error
+    model.is_unbalanced_on_purpose = (config or {}).get(_BALANCING) is False
+    for experts in (module for module in model.modules() if _has_grouped_weights(module)):
+        experts.forward = partial(_forward_of_experts, experts)
     # With its whole config stored, the model can be built again without its source.
     model.resolved_options = {"config": _without_code(model.config.to_diff_dict())}
     if pretrained:
@@ -89,13 +107,34 @@ def create_causal_model(
     return model
 
 
+def _has_grouped_weights(module: nn.Module) -> bool:
+    """In sizes that the grouped product takes in 16 bits, which are multiples of 16 bytes."""
+    weights = [weight for weight in module.parameters(recurse=False) if weight.ndim == 3]
+    is_aligned = all(size % 8 == 0 for weight in weights for size in weight.shape[1:])
+    return hasattr(module, "is_transposed") and bool(weights) and is_aligned
+
+
+def _forward_of_experts(experts: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Autocast does not know the grouped product, which would stay in float32."""
+    weights = dict(experts.named_parameters(recurse=False))
+    weight = next(iter(weights.values()))
+    device = weight.device.type
+    in_bf16 = (
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
+    )
+    if in_bf16 and weight.dtype == torch.float32:
+        return functional_call(experts, {n: w.bfloat16() for n, w in weights.items()}, args, kwargs)
+    return type(experts).forward(experts, *args, **kwargs)
+
+
 def _read_config(arch: str, given: dict[str, Any]) -> Any:
     from transformers import AutoConfig
 
     entries = given
     if not is_whole(given):
         published = AutoConfig.from_pretrained(source_of(arch), trust_remote_code=False)
-        if unknown := [key for key in given if not hasattr(published, key)]:
+        unknown = [key for key in given if not hasattr(published, key) and key != _BALANCING]
+        if unknown:
             raise InputError(f"its config has no entry {unknown[0]}")
         aliases = published.attribute_map  # GPT-2 stores hidden_size as n_embd
         entries = published.to_diff_dict() | {aliases.get(k, k): v for k, v in given.items()}

@@ -30,7 +30,10 @@ def length_within(
         raise InputError(f"{key}: this data has {unit}, not tokens; use budget.flops", key=key)
     tokens = plan.global_batch * data.units_per_example
     if kind == "flops":
-        a_step = plan.global_batch * training_flops(task, summary.example_batch)
+        try:
+            a_step = plan.global_batch * training_flops(task, summary.example_batch)
+        except InputError as error:
+            raise InputError(f"{key}: {error}; give the length another way", key=key) from error
         counted = f"{amount:g} FLOPs under this rule"
     elif kind == "tokens":
         a_step, counted = tokens, f"{amount:,.0f} tokens"

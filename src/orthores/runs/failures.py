@@ -16,7 +16,9 @@ from orthores.errors import InputError
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED")
 _LOST_WORKER = re.compile(r"DataLoader worker \(pid.*(is killed|exited unexpectedly)")
-_NO_SHARED_MEMORY = re.compile(r"shared memory|unable to write to file </torch_")
+_NO_SHARED_MEMORY = re.compile(  # Triton and NCCL have a shared memory of their own
+    r"workers are out of shared memory|shared memory ?\(shm\)|(file|object) </torch_"
+)
 _LOST_CONTACT = re.compile(r"(closed|reset) by peer|remote process exited|gloo.*Broken pipe")
 _ONE_VALUE = re.compile(r"Expected more than 1 value per channel")
 _SHARD_AS_WHOLE = re.compile(r"mixed torch.Tensor and DTensor")

@@ -1,14 +1,20 @@
 """The memory that a rank would need, from an eager step on tensors that take none."""
 
+import logging
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from orthores.compat import fake_tensors, watching_operations
+from orthores.models import attention
 from orthores.residual.site import advance
 from orthores.retrofitting.values import tensors_in
 from orthores.runs.experiment import Experiment
@@ -20,7 +26,7 @@ def estimate_memory(experiment: Experiment) -> dict[str, int]:
     """Bytes of tensors on the device, by what they are for. The task loses its weights."""
     task, hardware, length = experiment.task, experiment.hardware, experiment.length
     advance(task.net, step=0, total_steps=length.steps, steps_per_epoch=length.steps_per_epoch)
-    with fake_tensors():
+    with fake_tensors(), _without_logs():
         _make_fake(task)
         sharded = parameters_to_shard(task.net, task) if hardware.sharded else set()
         units = [sharded.intersection(unit.parameters()) for unit in find_units(task.net, sharded)]
@@ -45,7 +51,46 @@ def estimate_memory(experiment: Experiment) -> dict[str, int]:
             parts["DDP's buckets"] = parts["gradients"]
         if hardware.precision == "bf16-mixed":  # a unit is gathered in it, so autocast copies none
             _make_fake(task, in_bf16=set().union(*units))
-        return parts | {"activations": _peak_of_a_pass(experiment)}
+        with (
+            _Kernels(fused_attention=True),
+            mock.patch.object(attention, "MOST_TOKENS_WRITTEN_OUT", 0),
+        ):
+            parts["activations"] = _peak_of_a_pass(experiment)
+        if hardware.device.type == "cpu":
+            with _Kernels(fused_attention=False):
+                extra = _peak_of_a_pass(experiment) - parts["activations"]
+            parts |= {"attention on a CPU": extra} if extra > 0 else {}
+        return parts
+
+
+@contextmanager
+def _without_logs() -> Iterator[None]:
+    """torch logs a traceback for an operation that fails on fake tensors, and raises it too."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+class _Kernels(TorchFunctionMode):
+    """Replaces operations by others that keep as much as the device's would."""
+
+    def __init__(self, *, fused_attention: bool) -> None:
+        super().__init__()
+        self.fused_attention = fused_attention
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.fused_attention and func is functional.scaled_dot_product_attention:
+            kwargs = kwargs | {"dropout_p": 0.0}  # for which the CPU keeps the whole matrix
+            if len(args) > 4:
+                args = *args[:4], kwargs.pop("dropout_p"), *args[5:]
+        if getattr(func, "__name__", "") == "_grouped_mm":  # which has no fake kernel for float32
+            rows, experts = args[:2]
+            return rows @ experts[0]
+        return func(*args, **kwargs)
 
 
 def _size(tensors: Iterable[Tensor]) -> int:

@@ -1,7 +1,6 @@
 """Causal language modelling: predict each next token, judged by the loss in nats a token."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,10 +10,11 @@ from torch.nn import functional
 
 from orthores.data.text.windows import NO_TARGET
 from orthores.errors import InputError
-from orthores.models.hugging_face import is_from_transformers
+from orthores.models.hugging_face import needs_balancing
 from orthores.residual.probe import side_pass
 from orthores.retrofitting.values import outputs_agree
 from orthores.scores import Score
+from orthores.training.sharded import is_sharded
 from orthores.training.task import Task
 
 
@@ -31,21 +31,22 @@ class LanguageModel(Task):
 
     def __init__(self, net: nn.Module, *, knows_bytes: bool = False, **options: Any) -> None:
         super().__init__(net, **options)
-        config = net.config if is_from_transformers(net) else None
-        self._balances = getattr(config, "output_router_logits", None)
-        if self._balances is False and "optimizer" in options:
-            warnings.warn(
-                "this mixture of experts trains without its balancing loss, as its config says; "
-                "for that loss, add --model.config '{output_router_logits: true}'",
-                stacklevel=2,
-            )
+        self._balances = needs_balancing(net)
         if knows_bytes:
             self.scores = (*self.scores, Score("bits_per_byte", "min", label="bits per byte"))
 
     def loss(self, batch: Sequence[Tensor]) -> Tensor:
-        if self._balances:  # each family of experts weighs that loss in its own way
-            return self(batch[0], labels=batch[0], shift_labels=batch[1]).loss
-        return self._cross_entropy(batch, "mean")
+        if not self._balances:
+            return self._cross_entropy(batch, "mean")
+        # Each family of experts weighs that loss in its own way.
+        output = self(batch[0], labels=batch[0], shift_labels=batch[1], output_router_logits=True)
+        if getattr(output, "aux_loss", None) is None:
+            raise InputError(
+                f"transformers has no balancing loss for {type(self.net).__name__}, so most of its "
+                "experts might never train; add one in a task of your own, or to train without "
+                "it, add output_router_logits: false to model.config"
+            )
+        return output.loss
 
     def evaluate(self, batch: Sequence[Tensor]) -> dict[str, Tensor]:
         """Sums for each window, because the last one may have fewer targets than the others."""
@@ -77,7 +78,11 @@ class LanguageModel(Task):
         for window in ids, changed:
             with side_pass(self.net), torch.autocast(self.device.type, enabled=False):
                 earlier.append(self._logits(window)[:, :half])
-        if earlier[0].isfinite().all() and not outputs_agree(*earlier, tolerance=1e-4):
+        # An expert rounds differently when other tokens take its route. Shards gather in 16 bits.
+        in_16_bits = is_sharded(self.net) and "16" in self.trainer.precision
+        is_rough = in_16_bits or torch.get_float32_matmul_precision() != "highest"
+        tolerance = torch.finfo(torch.bfloat16).eps if is_rough else 1e-4
+        if earlier[0].isfinite().all() and not outputs_agree(*earlier, tolerance=tolerance):
             raise InputError(
                 f"{type(self.net).__name__} under {self.policy} lets a token see later ones, so "
                 "its loss would mean nothing; it needs a causal mask, and a rule without the "
