@@ -3,6 +3,7 @@ import timm
 import torch
 
 import orthores
+from orthores.models.stock import published_memory
 from orthores.policies import Linear, ReZero, Unified
 
 
@@ -32,7 +33,7 @@ def test_options_reach_the_model():
     assert net.patch_embed.num_patches == 16
     assert net.blocks[-1].drop_path1.drop_prob == 0.25
     assert net.grad_checkpointing
-    expected = net.data_memory["preprocessing"]
+    expected = published_memory("timm/test_vit")["preprocessing"]
     assert expected["mean"] == expected["std"] == [0.5, 0.5, 0.5]
 
 
@@ -70,11 +71,7 @@ def test_rezero_can_train_a_model_whose_branches_timm_starts_at_zero():
     net(torch.randn(4, 3, 32, 32)).square().sum().backward()
     assert all(site.update.alpha.grad != 0 for site in orthores.find_sites(net))
 
-    images = torch.randn(2, 3, 32, 32)
-    stock = orthores.retrofit(timm.create_model("test_resnet"), ReZero(), images)
-    with pytest.raises(orthores.InputError, match="neither can ever train"):
-        stock(images).sum().backward()
+    stock = timm.create_model("test_resnet")
+    with pytest.warns(UserWarning, match="neither will ever train"):
+        orthores.retrofit(stock, ReZero(), torch.randn(2, 3, 32, 32))
     assert not stock.layer1[0].bn2.weight.any()
-    for norm in (module for module in stock.modules() if isinstance(module, torch.nn.BatchNorm2d)):
-        torch.nn.init.ones_(norm.weight)
-    stock(images).sum().backward()

@@ -1,6 +1,6 @@
 """A classifier's final features, logits and labels for a split, without augmentation."""
 
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -66,7 +66,7 @@ def _plain_loader(data: DataModule, split: str) -> tuple[DataLoader[Any], int]:
     except InputError as error:
         raise Unreadable(str(error)) from error
     examples: Any = data.batch_reader(split).examples if data.follows_plan else loader.dataset  # type: ignore[attr-defined]
-    if isinstance(examples, IterableDataset) or not isinstance(examples, Sized):
+    if isinstance(examples, IterableDataset) or not hasattr(examples, "__len__"):
         raise Unreadable(f"the {split} split is a stream, which may have no end")
     if _is_augmented(examples):
         raise Unreadable(f"the Dataset of the {split} split augments its examples itself")

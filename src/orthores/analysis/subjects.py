@@ -48,7 +48,8 @@ def open_subject(
     if source is None or (source.startswith(_PRETRAINED) and not path.exists()):
         given = [*as_flags({"model.arch": source} if source else {}), *given]
         if not str(last_value(given, "model.arch")).startswith(_PRETRAINED):
-            raise InputError(f"{command} needs a checkpoint, an export, hf/NAME or timm/NAME")
+            runs = "runs, " if command == "inspect" else ""
+            raise InputError(f"{command} needs a checkpoint, an export, {runs}hf/NAME or timm/NAME")
         return _pretrained(given, stage, for_probe)
     if path.is_dir():
         return _export(path, given, stage, for_probe)
@@ -79,9 +80,10 @@ def _export(path: Path, given: list[Assignment], stage: str, for_probe: bool) ->
 def _pretrained(given: list[Assignment], stage: str, for_probe: bool) -> Subject:
     """The model is as it was trained: under the linear rule, and with its own head."""
     defaults = _SMALL_BATCH | {"model.pretrained": True, "model.policy": "Linear"}
-    config = _config_with_data([*flatten(defaults, "the default"), *given])
-    if config.model.options["pretrained"] is not True:
-        raise InputError("model.pretrained must be true, or the weights would be random")
+    assignments = [*flatten(defaults, "the default"), *given]
+    if str(last_value(assignments, "model.pretrained")).lower() != "true":
+        raise InputError("model.pretrained must be true, or the head's weights would be random")
+    config = _config_with_data(assignments)
     arch = config.model.name
     architecture = find_architecture(arch, facts=getattr(config.data.constructor, "fact_names", ()))
     memory, sizes, has_head = dict(architecture.data_memory), {}, True

@@ -206,7 +206,8 @@ class Fitting:
     @classmethod
     def stored_in(cls, preprocessing: Mapping[str, Any]) -> "Fitting":
         stored = {key: preprocessing.get(key, own) for key, own in vars(cls()).items()}
-        fitting = cls(**stored | {"mean": tuple(stored["mean"])})
+        stored["mean"] = tuple(stored["mean"])
+        fitting = cls(**stored)
         require_choice("preprocessing.library", fitting.library or "timm", ("timm", "transformers"))
         require_choice("preprocessing.resize", fitting.resize, _RESIZE_MODES[fitting.library])
         known = _INTERPOLATIONS if fitting.library else ("bicubic",)
