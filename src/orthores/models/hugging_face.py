@@ -80,7 +80,8 @@ def create_causal_model(
     """
     require_positive(vocab_size=1 if vocab_size is None else vocab_size)
     try:
-        settings = _read_config(arch, config or {})
+        settings = read_settings(arch, config or {})
+        _require_language_model(settings)
         if vocab_size is not None and not (pretrained or is_whole(config)):
             _resize_vocabulary(settings, vocab_size)
         _check_fit(settings, vocab_size, context)
@@ -100,9 +101,9 @@ def create_causal_model(
     for experts in (module for module in model.modules() if _has_grouped_weights(module)):
         experts.forward = partial(_forward_of_experts, experts)
     # With its whole config stored, the model can be built again without its source.
-    model.resolved_options = {"config": _without_code(model.config.to_diff_dict())}
+    model.resolved_options = {"config": without_code(model.config.to_diff_dict())}
     if pretrained:
-        model.resolved_options["generation"] = _without_code(model.generation_config.to_diff_dict())
+        model.resolved_options["generation"] = without_code(model.generation_config.to_diff_dict())
         model.data_memory = {"tokenizer": source_of(arch)}
     return model
 
@@ -127,7 +128,7 @@ def _forward_of_experts(experts: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return type(experts).forward(experts, *args, **kwargs)
 
 
-def _read_config(arch: str, given: dict[str, Any]) -> Any:
+def read_settings(arch: str, given: dict[str, Any]) -> Any:
     from transformers import AutoConfig
 
     entries = given
@@ -141,18 +142,27 @@ def _read_config(arch: str, given: dict[str, Any]) -> Any:
         if "layer_types" in entries and "layer_types" not in given:  # one for each layer
             depth = entries.get("num_hidden_layers", len(entries["layer_types"]))
             entries["layer_types"] = list(islice(cycle(entries["layer_types"]), depth))
-    settings = AutoConfig.for_model(**_without_code(entries))
+    return AutoConfig.for_model(**without_code(entries))
+
+
+def _require_language_model(settings: Any) -> None:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    if type(settings) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(
+            f"is a {settings.model_type} model, not a causal language model; an image model "
+            "needs a data set of images"
+        )
     if settings.sub_configs:  # building one of those may fetch other models
         raise InputError("is made of several models, not one language model")
-    return settings
 
 
-def _without_code(entries: dict[str, Any]) -> dict[str, Any]:
+def without_code(entries: dict[str, Any]) -> dict[str, Any]:
     """Without what could name code to fetch, or a private path."""
     return {
-        key: value
+        key: without_code(value) if isinstance(value, dict) else value
         for key, value in entries.items()
-        if not key.startswith("_") and "implementation" not in key and key != "auto_map"
+        if not str(key).startswith("_") and "implementation" not in str(key) and key != "auto_map"
     }
 
 
@@ -206,7 +216,7 @@ def _load(arch: str, settings: Any) -> Any:
 def _settle_generation(model: Any, entries: dict[str, Any] | None) -> None:
     """Only `generate` keeps keys and values. In training they would waste memory."""
     if entries is not None:
-        model.generation_config = type(model.generation_config).from_dict(_without_code(entries))
+        model.generation_config = type(model.generation_config).from_dict(without_code(entries))
     if (entries or {}).get("use_cache") is None:  # a config's is often left off after training
         model.generation_config.use_cache = True
     model.config.use_cache = False
