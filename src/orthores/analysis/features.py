@@ -53,6 +53,10 @@ def read_features(subject: Subject, split: str, *, logits: bool = True) -> dict[
     return {name: array[:done] for name, array in arrays.items()}
 
 
+def training_size(subject: Subject) -> int:
+    return _plain_loader(subject.data, "train")[1]
+
+
 def _plain_loader(data: DataModule, split: str) -> tuple[DataLoader[Any], int]:
     """A loader that neither shuffles, drops nor augments, and the number of its examples."""
     if isinstance(data, ImageDataModule):

@@ -23,6 +23,7 @@ from orthores.training.task import Task
 
 _PRETRAINED = ("hf/", "timm/")
 _SMALL_BATCH = {"data.batch_size": 8}  # where no run says what fits
+_IMAGES_FOR_A_HEAD = 5_000  # which inspect fits to a backbone
 _OPTIONS = ("data", "task", "model", "trainer.accelerator", "trainer.devices")
 
 
@@ -93,6 +94,8 @@ def _pretrained(given: list[Assignment], stage: str, for_probe: bool) -> Subject
             memory["preprocessing"]["image_size"] = size
         has_head = bool(memory["classes"])
         sizes = {"num_classes": len(memory["classes"])} if has_head else {}
+    if not (has_head or for_probe or config.data.options.get("subset", True)):
+        config = config.with_data({"subset": _IMAGES_FOR_A_HEAD})
     trained = TrainedOn(memory, sizes, {}, for_probe=for_probe or not has_head)
     data, summary = data_for_scoring(config, trained, stage)
     with config.explaining():

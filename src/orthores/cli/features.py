@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from orthores.analysis import feature_scores as measures
-from orthores.analysis.features import Unreadable, read_features
+from orthores.analysis.features import Unreadable, read_features, training_size
 from orthores.analysis.subjects import Subject, open_subject
 from orthores.cli.arguments import Arguments
 from orthores.cli.evaluate import finding_for
@@ -60,11 +60,13 @@ def main(args: list[str]) -> int:
         print("The training split gets no scores, since the model has seen it.")
         return 0
     findings = _score(subject, given, split, out)
-    for finding in reversed(findings):
-        names = {s.name: s.label if finding is not findings[0] else s.name for s in finding.scores}
-        for key, name in names.items():
-            print(f"{name:<{max(map(len, names.values()))}} {finding.values[key]:.6f}")
-    if evaluation and findings[0].scores:
+    whole, *by_class = findings
+    shown = {score.label: one.values[score.name] for one in by_class for score in one.scores}
+    shown |= {score.name: whole.values[score.name] for score in whole.scores}
+    width = max(map(len, shown), default=0)
+    for name, value in shown.items():
+        print(f"{name:<{width}} {value:.6f}")
+    if evaluation and whole.scores:
         evaluation.keep(findings)
     return 0
 
@@ -88,6 +90,7 @@ def _save(subject: Subject, split: str, out: Path) -> None:
         arrays["classes"] = np.array(classes, dtype=str)
     if split != "train":
         try:
+            _say_cost(training_size(subject), arrays["features"].shape[1])
             train = read_features(subject, "train", logits=False)
             arrays |= {f"train_{name}": array for name, array in train.items()}
         except Unreadable as error:
@@ -95,6 +98,16 @@ def _save(subject: Subject, split: str, out: Path) -> None:
     with atomic_file(out) as file:
         np.savez(file, allow_pickle=False, **arrays)
     print(f"Saved {', '.join(f'{name} {list(a.shape)}' for name, a in arrays.items())} to {out}")
+
+
+def _say_cost(count: int, width: int) -> None:
+    most = measures.MAX_PROBE_EXAMPLES
+    fitted = f"{most:,} of them, stratified by class" if count > most else "all of them"
+    print(
+        f"The k-NN searches {count:,} training examples, whose features take "
+        f"{4 * count * width / 1e6:,.0f} MB. The probe is fitted on {fitted}.",
+        flush=True,
+    )
 
 
 def _score(subject: Subject, given: list[Assignment], split: str, path: Path) -> list[Finding]:
@@ -122,17 +135,12 @@ def _score(subject: Subject, given: list[Assignment], split: str, path: Path) ->
 
 
 def _fitted_scores(saved: np.lib.npyio.NpzFile, labels: np.ndarray) -> dict[str, float]:
-    known, most = saved["train_labels"], measures.MAX_PROBE_EXAMPLES
+    known = saved["train_labels"]
     if len(known) < measures.NEIGHBOURS or known.min() == known.max():
         print(
             f"The k-NN and the probe need {measures.NEIGHBOURS} training examples of two classes."
         )
         return {}
-    print(
-        f"The k-NN searches all {len(known):,} training examples, and the probe is fitted on "
-        + (f"{most:,} of them, stratified by class." if len(known) > most else "them."),
-        flush=True,
-    )
     votes = measures.knn_predictions(saved["train_features"], known, saved["features"])
     probe = measures.fit_probe(saved["train_features"], known, known.max() + 1)
     probed = measures.probe_predictions(probe, saved["features"])

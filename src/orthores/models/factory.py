@@ -65,11 +65,25 @@ def find_architecture(arch: str, key: str = "arch", facts: Collection[str] = ())
         from orthores.models.stock import create_timm_model, published_memory
 
         return Architecture(create_timm_model, published_memory=published_memory)
+    if str(arch).startswith(hugging_face.PREFIX) and "num_classes" in facts:
+        from orthores.models import hugging_face_images as images
+
+        return Architecture(images.create_image_model, published_memory=images.published_memory)
     if str(arch).startswith(hugging_face.PREFIX):
         tokenizer = {"tokenizer": hugging_face.source_of(arch)}
         return Architecture(hugging_face.create_causal_model, data_memory=tokenizer)
     names = dict.fromkeys([*NAMED, *PREFIXES], nn.Module)
     return Architecture(find_class(arch, nn.Module, names, key))
+
+
+def expected_of_data(
+    arch: str, options: Mapping[str, Any], facts: Collection[str]
+) -> Mapping[str, Any]:
+    """What the data must recall before it is opened."""
+    found = find_architecture(arch, facts=facts)
+    if found.published_memory and options["pretrained"] and arch.startswith(hugging_face.PREFIX):
+        return {"default_image_size": found.published_memory(arch)["preprocessing"]["image_size"]}
+    return found.data_memory
 
 
 def create_model(
@@ -79,7 +93,8 @@ def create_model(
 
     Args:
         arch: A named size such as vit_s, resnetv2_18 or gpt_nano, timm/NAME for a stock timm model,
-            hf/NAME for a transformers language model, or the import path of an `nn.Module`.
+            hf/NAME for a transformers language model or, with `num_classes`, an image model, or
+            the import path of an `nn.Module`.
         policy: The residual rule.
         example_input: As for `retrofit`, for a network that has no sites of its own.
         options: The arguments of the network's constructor, such as `num_classes` and `width`.
@@ -99,7 +114,7 @@ def build_network(
 
     `where` is the section of a config that holds the options.
     """
-    found = find_architecture(arch)
+    found = find_architecture(arch, facts=options)
     named = options_of(found.constructor)
     for name, value in options.items():
         if name not in named:

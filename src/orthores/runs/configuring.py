@@ -171,8 +171,8 @@ class Selection:
             str(chosen["data.name"]),
             chosen["task"],
         )
-        architecture = find_architecture(arch, "model.arch")
         data_class = find_data_class(data_name, last_value(assignments, "data.config"))
+        architecture = find_architecture(arch, "model.arch", getattr(data_class, "fact_names", ()))
         picked = getattr(data_class, "default_task", None)
         task_class = find_class(task_name or picked or "classification", Task, TASKS, "task")
         if picked and task_class is find_class(picked, Task, TASKS, "task"):

@@ -19,7 +19,7 @@ from orthores.data.factory import build_data
 from orthores.data.plan import BatchLimits, BatchPlan
 from orthores.data.summary import DataSummary
 from orthores.errors import InputError
-from orthores.models.factory import NAMED, build_network, find_architecture
+from orthores.models.factory import NAMED, build_network, expected_of_data
 from orthores.residual.policy import Policy
 from orthores.residual.probe import call_model, side_pass
 from orthores.residual.site import has_sites, site_rules
@@ -197,7 +197,7 @@ def _with_stream_length(config: RunConfig) -> RunConfig:
 def data_for_network(config: RunConfig) -> DataModule:
     """Not yet open, since the network may decide how it is read, as by its own tokenizer."""
     data = build_data(config.data, config.seed_everything)
-    if expected := find_architecture(config.model.name).data_memory:
+    if expected := expected_of_data(config.model.name, config.model.options, data.fact_names):
         data.recall(expected)
     return data
 
