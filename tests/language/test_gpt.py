@@ -185,3 +185,25 @@ def test_attention_in_bf16_gives_the_values_and_gradients_of_float64(causal, kv_
         *((a.grad, b.grad) for a, b in zip(ours, exact, strict=True)),
     ):
         assert (one - other).norm() < 0.02 * other.norm()
+
+
+def test_value_residuals_and_exclusive_attention_follow_their_formulas():
+    options = {"vocab_size": 9, "context": 5, "width": 8, "depth": 2, "heads": 2, "kv_heads": 1}
+    net = orthores.create_model(
+        "gpt_nano", **options, value_residual=True, exclusive_attention=True
+    ).double()
+    disturb(net)
+    first, second = (block.attn for block in net.blocks)
+    read, written = {}, {}
+    for attention in first, second:
+        attention.register_forward_pre_hook(lambda own, args: read.update({own: args[0][0]}))
+    second.proj.register_forward_pre_hook(lambda _, args: written.update(y=args[0][0]))
+    net(torch.arange(5)[None])
+
+    queries, keys, values = second.qkv(read[second]).split([8, 4, 4], -1)
+    share = second.first_share
+    values = (1 - share) * values + share * first.qkv(read[first])[:, -4:]
+    for head, query in enumerate(queries[-1].chunk(2)):  # of the last token, which sees all
+        y, own = (keys @ query / 2).softmax(0) @ values, values[-1] / values[-1].norm()
+        expected = y - second.exclusion[head].tanh() * (y @ own) * own
+        torch.testing.assert_close(written["y"][-1].chunk(2)[head], expected)

@@ -1,5 +1,6 @@
 """Each of the field's rules against its equations, written out in NumPy one token at a time."""
 
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,16 +14,19 @@ from orthores.policies import (
     AttentionResiduals,
     Branch,
     DepthScale,
+    EmbeddingMix,
     Fade,
     GatedResidual,
     GramSchmidt,
     HyperConnections,
+    Keel,
     LayerScale,
     Linear,
     NormScale,
     Orthogonal,
     PeriNorm,
     PostNorm,
+    SiameseNorm,
     SiteInfo,
     Switch,
     Wiring,
@@ -203,7 +207,45 @@ def attention_residuals(size):
     return rule
 
 
+def keel(x, sites, final, add):
+    for index, (norm, branch, p) in enumerate(sites):
+        scaled = len(sites) * x if index > 1 else x
+        x = scaled + add(scaled, branch(norm(x)))
+        x = p["gain"] * rms_normed(x) if index else x
+    return final(x)
+
+
+def siamese_norm(x, sites, final, add):
+    y = x
+    for (norm, branch, p), block in zip(sites, [1, 1, 2, 2, 3, 3], strict=True):
+        x = p["gains"][0] * rms_normed(x)
+        f = branch(norm(x + p["gains"][1] * rms_normed(y)))
+        x, y = x + add(x, f / np.sqrt(2 * block)), y + add(y, f)
+    return final(p["head_gains"][0] * rms_normed(x) + p["head_gains"][1] * rms_normed(y))
+
+
+def embedding_mix(x, sites, final, add):
+    embedding = x
+    for index, (norm, branch, p) in enumerate(sites):
+        x = x if index % 2 else p["shares"] @ np.array([x, embedding])
+        x = x + add(x, branch(norm(x)))
+    return final(x)
+
+
+def permutation_weights(streams, p):
+    logits = p["static"].copy()
+    if "projection" in p:
+        moved = rms_normed(np.concatenate(streams)) @ p["projection"]
+        logits += np.repeat(p["scales"], [3, 6, 3]) * moved
+    matrices = [np.eye(3)[list(order)] for order in itertools.permutations(range(3))]
+    mix = np.average(matrices, axis=0, weights=np.exp(logits[3:9]))
+    return expit(logits[:3]), mix, 2 * expit(logits[9:])
+
+
 RULES = {
+    "keel": (Keel, {}, keel),
+    "siamese norm": (SiameseNorm, {}, siamese_norm),
+    "embedding mix": (EmbeddingMix, {}, embedding_mix),
     "layer scale": (LayerScale, {}, layer_scale),
     "depth scale": (DepthScale, {"power": 0.7, "base_depth": 2}, depth_scale),
     "branch norm": (BranchNorm, {}, peri_norm),
@@ -221,6 +263,7 @@ RULES = {
             ("free", free_weights),
             ("sinkhorn", sinkhorn_weights),
             ("identity", identity_weights),
+            ("permutations", permutation_weights),
         ]
         for dynamic in (False, True)
     },

@@ -170,7 +170,7 @@ def test_one_seed_gives_one_backbone_and_checkpointing_changes_nothing(arch, nam
     assert torch.equal(torch.get_rng_state(), generator_state)
     backbone = {k: v for k, v in net.state_dict().items() if ".update." not in k}
     torch.testing.assert_close(backbone, dict(linear.state_dict()), rtol=0, atol=0)
-    if not name.startswith(("stream_scale", "unified", "rezero", "layer_scale", "peri_norm")):
+    if not name.startswith(("stream_scale", "unified", "rezero", "layer_scale", "peri_", "keel")):
         net.load_state_dict(linear.state_dict(), strict=True)
 
     recomputing = tiny_model(arch, OVERLAYS[name], drop_path=0.2, checkpointing=True)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ from orthores.config.identity import Settings
 from orthores.errors import InputError
 from orthores.reports.discovery import read_comparison
 from orthores.studies.plan import CheckedRun
-from tests.commands import ROOT, assert_same_run, fit, refusal
+from tests.commands import ROOT, assert_same_run, experiment_of, fit, output, refusal
 from tests.reports.synthetic import amend, write_run
 from tests.studies.test_tune import CODE, Bench, settings_in
 from tests.studies.tiny import TINY, fit_in_this_process
@@ -180,3 +181,16 @@ def test_runs_fork_from_one_worker_and_give_the_numbers_of_a_lone_fit(tmp_path, 
     monkeypatch.syspath_prepend(tmp_path)
     fit(tmp_path / "lone", *options, "--model.drop_path=0.1", "--seed_everything=1")
     assert_same_run(second, tmp_path / "lone")
+
+
+@pytest.mark.parametrize("mlp", ["relu2", "swiglu"])
+def test_the_depths_have_blocks_of_equal_size(mlp, tmp_path, capsys):
+    words = ["Orthogonal", "--depths", "2", "12", "--model.width", "48", "--model.mlp", mlp]
+    words += ["--data.name", "python_docs", "--seeds", "0", "--dry_run", "--out", tmp_path]
+    commands = [shlex.split(line) for line in output(capsys, "compare", *words).splitlines()]
+    firsts = [c[2:] for c in commands if c[0] == "orthores" and "Linear/tuning/lr=0.02" in c[-3]]
+    nets = [experiment_of(*flags).task.net for flags in firsts]
+    nets.append(experiment_of("--config=configs/compare.yaml", *words[4:10]).task.net)
+    assert [len(net.blocks) for net in nets] == [2, 12, 4]
+    sizes = [sum(parameter.numel() for parameter in net.blocks.parameters()) for net in nets]
+    assert sizes == pytest.approx([sizes[-1]] * 3, rel=0.005)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from orthores.analysis.inspection import REMOVALS, Values
+from orthores.analysis.removing import REMOVALS, Values
 from orthores.reports import style
 from orthores.reports.statistic_figures import LABELS
 from orthores.reports.style import Look, Sheet

@@ -13,9 +13,11 @@ import pandas as pd
 from lightning.pytorch.utilities.data import extract_batch_size
 from tqdm import tqdm
 
+from orthores.analysis.depth_probes import probes_figure
 from orthores.analysis.features import Unreadable, read_features
 from orthores.analysis.figure import depth_figure
-from orthores.analysis.inspection import Inspection, Values
+from orthores.analysis.inspection import Inspection
+from orthores.analysis.removing import Values
 from orthores.analysis.subjects import Subject, exact_float32, open_subject
 from orthores.config.layers import Assignment
 from orthores.data.batch_loader import BatchLoader
@@ -58,6 +60,7 @@ def inspect(
     max_examples: int | None = None,
     score: str | None = None,
     statistics: Sequence[str | Statistic] = (),
+    depth_probes: bool = False,
 ) -> pd.DataFrame:
     """Measure each site of a finished model, and return rows of site, statistic and value.
 
@@ -71,6 +74,7 @@ def inspect(
             windows of 16,384 tokens if those are fewer.
         score: The name of one of the task's scores. The default is the deciding one.
         statistics: Stream statistics beside the shipped ones and those that the run logged.
+        depth_probes: Also compare, skip and swap each pair of sites or blocks.
     """
     flags = as_flags(options or {})
     with plain_messages():
@@ -81,6 +85,7 @@ def inspect(
             max_examples,
             score,
             statistics,
+            depth_probes,
         )
 
 
@@ -91,6 +96,7 @@ def inspect_with(
     cap: int | None,
     score: str | None,
     statistics: Sequence[str | Statistic],
+    depth_probes: bool,
 ) -> pd.DataFrame:
     if cap is not None and cap < 1:
         raise InputError(f"max_examples must be 1 or more, not {cap}")
@@ -100,7 +106,8 @@ def inspect_with(
 
     def measure(model: str | None, score: str | None, **names: Any) -> _Finding:
         with fixed_randomness("inspect"), exact_float32():
-            found = _measure(open_subject(model, flags, "inspect"), cap, score, further)
+            subject = open_subject(model, flags, "inspect")
+            found = _measure(subject, cap, score, further, depth_probes)
         for site, values in found.values.items():
             rows.extend(
                 names | {"site": site, "statistic": k, "value": v} for k, v in values.items()
@@ -114,6 +121,9 @@ def inspect_with(
             with style.drawing():
                 figure = depth_figure(arms, found.score, found.scored, note)
                 save_plot(style.Plot(f"inspection{suffix}", "", note, figure), out)
+                if depth_probes:
+                    figure = probes_figure({label: seeds for label, (_, seeds) in arms.items()})
+                    save_plot(style.Plot(f"depth_probes{suffix}", "", note, figure), out)
 
     source, places = next(iter(sources), None), [Path(one).expanduser() for one in sources]
     others = [place for place in places if not place.is_dir() or (place / DESCRIPTION).exists()]
@@ -158,7 +168,7 @@ def inspect_with(
 
 
 def _measure(
-    subject: Subject, cap: int | None, name: str | None, further: list[Statistic]
+    subject: Subject, cap: int | None, name: str | None, further: list[Statistic], probes: bool
 ) -> _Finding:
     """Within a validation, so that the task's and the data's own hooks run as they do there."""
     config, task, data = subject.config, subject.task, subject.data.for_trainer()
@@ -190,7 +200,7 @@ def _measure(
         limit = max(1, cap // (loader.batch_size or extract_batch_size(next(iter(loader)))))
 
     loading = [LoadingWeights(subject.checkpoint)] if subject.checkpoint else []
-    inspection = Inspection(task, score, [*config.stream.options["statistics"], *further])
+    inspection = Inspection(task, score, [*config.stream.options["statistics"], *further], probes)
     with tempfile.TemporaryDirectory() as root, misconfiguration_as_input_error():
         trainer = trainer_on(
             hardware,

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -18,11 +18,12 @@ from torch.autograd.functional import jvp, vjp
 from torch.autograd.graph import get_gradient_edge
 from tqdm import tqdm
 
+from orthores.analysis.depth_probes import DepthProbes
 from orthores.analysis.lens import read_by_head
+from orthores.analysis.removing import REMOVALS, Values, removing
 from orthores.errors import one_line
 from orthores.reports.representation import MAX_WIDTH, spectral_entropy
 from orthores.residual.probe import StreamRecorder, naming_calls, side_pass, stream_and_branch
-from orthores.residual.projection import split_branch
 from orthores.residual.site import ResidualSite, find_sites
 from orthores.residual.statistics import SHIPPED, Statistic
 from orthores.residual.update import State, Update
@@ -32,21 +33,15 @@ from orthores.seeds import fixed_randomness
 from orthores.training.scorer import Totals
 from orthores.training.task import Task, fixed_inputs
 
-Values = dict[str, dict[str, float]]  # by site in forward order, and then by statistic
-Removal = Callable[[Tensor, Tensor, int], Tensor]  # from x, f and the feature axis to what is left
-
-REMOVALS: dict[str, Removal] = {
-    "without_branch": lambda x, f, dim: torch.zeros_like(f),
-    "without_parallel": lambda x, f, dim: split_branch(x, f, dim)[1].to(f.dtype),
-    "without_perpendicular": lambda x, f, dim: split_branch(x, f, dim)[0].to(f.dtype),
-}
-
 
 class Inspection(Callback):
     """Keeps sums alone, so that memory does not grow with the examples."""
 
-    def __init__(self, task: Task, score: Score, statistics: Iterable[str | Statistic]) -> None:
+    def __init__(
+        self, task: Task, score: Score, statistics: Iterable[str | Statistic], depth_probes: bool
+    ) -> None:
         self.task, self.score = task, score
+        self._probes = DepthProbes(task) if depth_probes else None
         self._stream = _WholeStream([*SHIPPED, *statistics])
         self._intact = Totals(task.scores)
         self._edited: dict[tuple[str, str], Totals] = defaultdict(lambda: Totals(task.scores))
@@ -77,10 +72,12 @@ class Inspection(Callback):
             for call, values in read_by_head(net, evaluate):
                 self._edited[call, "lens"].add(values, device)
             self._add_gradients(partial(call_task, partial(type(task).loss, task)), batch)
+            if self._probes:
+                self._probes.add(evaluate)
             calls = list(self._stream.means())
             for done, call in enumerate(calls, 1):
                 for name, removal in REMOVALS.items():
-                    with _removing(net, call, removal):
+                    with removing(net, call, removal):
                         self._edited[call, name].add(evaluate(), device)
                 self._bar.update(batch_idx + done / len(calls) - self._bar.n)
 
@@ -115,39 +112,14 @@ class Inspection(Callback):
         for call, squares in (self._gradients or {}).items():
             if call in found:
                 found[call]["grad_norm"] = math.sqrt(squares / validated["samples"])
+        probed = self._probes.values(validated["loss"]) if self._probes else {}
         return {
-            call: own | self._stream.extent(call) | statistics[call] for call, own in found.items()
+            call: own | self._stream.extent(call) | statistics[call] | probed.get(call, {})
+            for call, own in found.items()
         }
 
     def _score(self, totals: Totals) -> float:
         return float(self.task.summarise(totals.finish()[0])[self.score.name])
-
-
-@contextmanager
-def _removing(net: nn.Module, call: str, removal: Removal) -> Iterator[None]:
-    """The rule gets what is left of `f`, and does with it what it always does."""
-
-    def edit_output(site: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        x, f = stream_and_branch(args, kwargs)
-        return ((x, removal(x, f, site.info.feature_dim)), {}) if name_of(site) == call else None
-
-    def edit_branch(site: ResidualSite, update: Update, args: Any) -> Any:
-        state, norm, branch = args
-
-        def edited(h: Tensor) -> Tensor:
-            return removal(update.stream(state), branch(h), site.info.feature_dim)
-
-        return (state, norm, edited) if name_of(site) == call else None
-
-    with ExitStack() as hooks:
-        name_of = hooks.enter_context(naming_calls(net))
-        for site in find_sites(net):
-            hooks.enter_context(
-                site.update.register_forward_pre_hook(partial(edit_branch, site))
-                if site.runs_branch
-                else site.register_forward_pre_hook(edit_output, with_kwargs=True)
-            )
-        yield
 
 
 def _stream_gradients(net: nn.Module, loss: Callable[[], Tensor]) -> Iterator[tuple[str, Tensor]]:

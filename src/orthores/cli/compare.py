@@ -1,6 +1,7 @@
 """`compare RULE...`: write a study of these rules against the linear one, and sweep it."""
 
 import argparse
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from orthores.errors import InputError
 from orthores.residual.policy import Policy
 from orthores.residual.rules.basic import Linear
 from orthores.residual.spec import from_spec, short_name, to_spec
-from orthores.runs.configuring import read_policy
+from orthores.runs.configuring import read_config, read_policy
+from orthores.runs.shapes import SHAPE, shapes_of_equal_size
 from orthores.storage.files import write_text
 from orthores.studies.local import visible_gpus
 
@@ -25,7 +27,7 @@ _FIRST_LINE = "# `compare` writes this file anew each time. To change it, sweep 
 
 
 def main(argv: list[str]) -> int:
-    own, overrides = sweep.split_overrides(argv, "config")
+    own, overrides = sweep.split_overrides(argv, "config", "depths")
     options = _parser().parse_args(own)
     files = [find_config(name).resolve() for name in options.config or [_RECIPE]]
     stems = [file.stem for file in files] if options.config else []
@@ -38,12 +40,21 @@ def main(argv: list[str]) -> int:
         "arms": _arms([Linear(), *map(_policy, options.rules)]),
         "seeds": options.seeds or _SEEDS,
     }
+    if options.depths:
+        recipe = read_config([*read_files(files), *read_arguments(overrides)])
+        study["grid"] = {"shape": shapes_of_equal_size(recipe, options.depths)}
+        overrides = _without(overrides, SHAPE)  # they have set the size
     if "new_if_edited" not in given:
         overrides += ["--new_if_edited", "true"]
     if options.jobs is None and options.slurm is None and not visible_gpus():
         options.jobs = usable_cores()  # a small model gains little from a second thread
     options.study = _written(study, options.out)
     return sweep.sweep(options, overrides)
+
+
+def _without(overrides: list[str], keys: Collection[str]) -> list[str]:
+    pairs = zip(overrides[::2], overrides[1::2], strict=True)
+    return [word for pair in pairs if pair[0].removeprefix("--") not in keys for word in pair]
 
 
 def _policy(word: str) -> Policy:
@@ -91,6 +102,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--config", action="append", metavar="FILE", help=f"the recipe (default: {_RECIPE})"
+    )
+    parser.add_argument(
+        "--depths",
+        type=int,
+        nargs="+",
+        metavar="BLOCKS",
+        help="compare at each of these depths, in blocks that together have the recipe's size",
     )
     sweep.add_options(parser, out="runs/compare", jobs="one for each GPU, or else for each core")
     return parser

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from orthores.analysis.inspecting import MAX_EXAMPLES, MAX_TOKENS, inspect_with
-from orthores.analysis.inspection import REMOVALS
+from orthores.analysis.removing import REMOVALS
 from orthores.cli.arguments import Arguments
 from orthores.cli.report import tolerate_any_text
 from orthores.config.layers import read_arguments
@@ -35,6 +35,7 @@ def main(args: list[str]) -> int:
     )
     add("--score", help="the name of a score (default: the deciding one)")
     add("--stream.statistics", dest="statistics", default="[]", help="as for fit, beside the run's")
+    add("--depth_probes", action="store_true", help="also compare, skip and swap pairs of blocks")
     is_named = args and not args[0].startswith("-")
     given, flags = parser.parse_known_args(["--ckpt_path", *args] if is_named else args)
     statistics = parse_yaml(given.statistics, "--stream.statistics")
@@ -46,6 +47,7 @@ def main(args: list[str]) -> int:
         given.max_examples,
         given.score,
         statistics,
+        given.depth_probes,
     )
     if "arm" not in table:
         shown = "score", *REMOVALS, "lens", "grad_norm", "effective_rank"

@@ -7,11 +7,17 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from orthores.errors import InputError, require_choice, require_positive, require_rate
-from orthores.models.attention import attend
+from orthores.models.gpt_layers import (
+    ACTIVATIONS,
+    Attention,
+    AttentionOptions,
+    Mlp,
+    Smear,
+    rotation_for,
+)
 from orthores.residual.installing import apply_policy
 from orthores.residual.policy import Policy, SiteInfo
 from orthores.residual.site import ResidualSite
@@ -28,96 +34,10 @@ SIZES = {
     "gpt_7b": {"width": 4096, "depth": 32, "heads": 32},
 }
 
-Rotation = tuple[Tensor, Tensor]  # a cosine and a sine for each position and feature
-
-
-def _rotation(x: Tensor, head_width: int, base: float) -> Rotation:
-    """Rotary positions (Su et al., arXiv 2104.09864) for the tokens of `x`."""
-    count = partial(torch.arange, device=x.device, dtype=torch.promote_types(x.dtype, torch.float))
-    angles = count(x.shape[1])[:, None] * base ** (-count(0, head_width, 2) / head_width)
-    cos, sin = angles.cos(), angles.sin()
-    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-
-
-def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    """Feature i is paired with the one that lies half a head further."""
-    cos, sin = (table.type_as(x) for table in rotation)
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
-
-
-class _Attention(nn.Module):
-    def __init__(
-        self, width: int, heads: int, kv_heads: int, qk_norm: bool, bias: bool, dropout: float
-    ) -> None:
-        super().__init__()
-        self.head_width = head_width = width // heads
-        self.widths = [width, kv_heads * head_width, kv_heads * head_width]
-        self.qkv = nn.Linear(width, sum(self.widths), bias)
-        self.q_norm = nn.RMSNorm(head_width, 1e-5) if qk_norm else None
-        self.k_norm = nn.RMSNorm(head_width, 1e-5) if qk_norm else None
-        self.proj = nn.Linear(width, width, bias)
-        self.drop = nn.Dropout(dropout)
-
-    def forward(self, x: Tensor, rotation: Rotation | None = None) -> Tensor:
-        parts = self.qkv(x).split(self.widths, -1)
-        q, k, v = (t.unflatten(-1, (-1, self.head_width)).transpose(1, 2) for t in parts)
-        if self.q_norm is not None and self.k_norm is not None:  # in the stream's precision
-            q, k = self.q_norm(q.type_as(x)), self.k_norm(k.type_as(x))
-        if rotation is not None:
-            q, k = _rotate(q, rotation), _rotate(k, rotation)
-        y = attend(q, k, v, causal=True, dropout=self.drop.p if self.training else 0.0)
-        return self.drop(self.proj(y.transpose(1, 2).flatten(2)))
-
-
-class _SwiGLU(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        gate, value = x.chunk(2, -1)
-        return functional.silu(gate) * value
-
-
-class _SquaredReLU(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        positive = functional.relu(x)
-        return positive * positive  # `square` would be widened to float32 under a GPU's autocast
-
-
-_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
-    "gelu": nn.GELU,
-    "gelu_tanh": partial(nn.GELU, "tanh"),
-    "swiglu": _SwiGLU,
-    "relu2": _SquaredReLU,
-}
-
-
-class _Smear(nn.Module):
-    def __init__(self, tokens: int, width: int) -> None:
-        super().__init__()
-        self.gains = nn.ParameterList(torch.zeros(width) for _ in range(tokens))
-
-    def forward(self, x: Tensor) -> Tensor:
-        smeared = x
-        for back, gain in enumerate(self.gains, start=1):
-            earlier = functional.pad(x, (0, 0, back, 0))[:, :-back]
-            smeared = smeared.addcmul(gain, earlier)
-        return smeared
-
-
-class _Mlp(nn.Module):
-    def __init__(self, width: int, hidden: int, kind: str, bias: bool, dropout: float) -> None:
-        super().__init__()
-        gated = kind == "swiglu"
-        self.fc1 = nn.Linear(width, 2 * hidden if gated else hidden, bias)
-        self.act = _ACTIVATIONS[kind]()
-        self.fc2 = nn.Linear(hidden, width, bias)
-        self.drop = nn.Dropout(dropout)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.drop(self.fc2(self.act(self.fc1(x))))
-
 
 class _Block(nn.Module):
     def __init__(
-        self, index: int, width: int, norm: Callable[[], nn.Module], attn: _Attention, mlp: _Mlp
+        self, index: int, width: int, norm: Callable[[], nn.Module], attn: Attention, mlp: Mlp
     ) -> None:
         super().__init__()
         info = partial(SiteInfo, block=index, width=width, read_only_output=True, causal=True)
@@ -126,8 +46,9 @@ class _Block(nn.Module):
         self.norm2, self.mlp = norm(), mlp
         self.mlp_residual = ResidualSite(info(name=f"blocks.{index}.mlp", kind="mlp"))
 
-    def forward(self, state: State, rotation: Rotation | None = None) -> State:
-        state = self.attn_residual.run(state, self.norm1, lambda h: self.attn(h, rotation))
+    def forward(self, state: State, *shared: Any) -> State:
+        """`shared` is what every block's attention gets: the rotation and the first values."""
+        state = self.attn_residual.run(state, self.norm1, lambda h: self.attn(h, *shared))
         return self.mlp_residual.run(state, self.norm2, self.mlp)
 
     def branches(self) -> list[Branch]:
@@ -162,6 +83,10 @@ class GPT(nn.Module):
         kv_heads: Fewer heads for the keys and values, each shared by a group of queries (Ainslie
             et al., arXiv 2305.13245). Null gives as many as `heads`.
         qk_norm: An RMSNorm on each head's queries and keys (Dehghani et al., arXiv 2302.05442).
+        value_residual: Mix each later block's values with those that the first block makes of the
+            embedding, by a learned share that starts at a half (Zhou et al., arXiv 2410.17897).
+        exclusive_attention: Remove from each head's output a learned share of its part along the
+            token's own value (Zhai, arXiv 2603.09078). The share starts at 0.
         smear: Add this many earlier tokens' embeddings to each token's, with learned gains that
             start at 0. modded-nanogpt takes one.
         logit_cap: Squash the logits below this size with a tanh, as Gemma 2 does.
@@ -190,6 +115,8 @@ class GPT(nn.Module):
         rotary_base: float = 10_000.0,
         kv_heads: int | None = None,
         qk_norm: bool = False,
+        value_residual: bool = False,
+        exclusive_attention: bool = False,
         smear: int = 0,
         logit_cap: float | None = None,
         init: Literal["default", "xavier", "fan_in"] = "default",
@@ -205,7 +132,7 @@ class GPT(nn.Module):
         require_rate(dropout=dropout)
         require_choice("positions", positions, ["learned", "rotary"])
         require_choice("norm", norm, ["layer", "rms"])
-        require_choice("mlp", mlp, list(_ACTIVATIONS))
+        require_choice("mlp", mlp, list(ACTIVATIONS))
         require_choice("init", init, ["default", "xavier", "fan_in"])
         if smear < 0:
             raise InputError(f"smear must be 0 or more, not {smear}", key="smear")
@@ -224,18 +151,27 @@ class GPT(nn.Module):
             raise InputError(f"rotary_base must be above 1, not {rotary_base}", key="rotary_base")
         self.context, self.checkpointing, self.logit_cap = context, checkpointing, logit_cap
         self.head_width, self.rotary_base = width // heads, rotary_base
+        self.value_residual = value_residual
 
         def make_norm() -> nn.Module:
             return nn.RMSNorm(width, 1e-5) if norm == "rms" else nn.LayerNorm(width, bias=bias)
 
         self.token_embed = nn.Embedding(vocab_size, width)
-        self.smear = _Smear(smear, width)
+        self.smear = Smear(smear, width)
         self.pos_embed = nn.Embedding(context, width) if positions == "learned" else None
         self.drop = nn.Dropout(dropout)
         self.blocks: Any = nn.ModuleList()
+        options = AttentionOptions(
+            heads=heads,
+            kv_heads=kv_heads,
+            qk_norm=qk_norm,
+            bias=bias,
+            dropout=dropout,
+            exclusive=exclusive_attention,
+        )
         for index in range(depth):
-            attention = _Attention(width, heads, kv_heads, qk_norm, bias, dropout)
-            feed_forward = _Mlp(width, mlp_width, mlp, bias, dropout)
+            attention = Attention(width, options, mixes_values=value_residual and index > 0)
+            feed_forward = Mlp(width, mlp_width, mlp, bias, dropout)
             self.blocks.append(_Block(index, width, make_norm, attention, feed_forward))
         self.norm = make_norm()
         self.head = nn.Linear(width, vocab_size, bias=False)
@@ -278,15 +214,17 @@ class GPT(nn.Module):
             )
         x, rotation = self.smear(self.token_embed(ids)), None
         if self.pos_embed is None:
-            rotation = _rotation(x, self.head_width, self.rotary_base)
+            rotation = rotation_for(x, self.head_width, self.rotary_base)
         else:
             x = x + self.pos_embed(torch.arange(ids.shape[1], device=ids.device))
-        state = self.blocks[0].attn_residual.enter(self.drop(x))
+        x, first = self.drop(x), self.blocks[0]
+        values = first.attn(first.norm1(x), values_only=True) if self.value_residual else None
+        state = first.attn_residual.enter(x)
         for block in self.blocks:
             if self.checkpointing and torch.is_grad_enabled():
-                state = checkpoint(block, state, rotation, use_reentrant=False)
+                state = checkpoint(block, state, rotation, values, use_reentrant=False)
             else:
-                state = block(state, rotation)
+                state = block(state, rotation, values)
         logits = self.head(self.blocks[-1].mlp_residual.leave(state, self.norm))
         if self.logit_cap is None:
             return logits

@@ -18,6 +18,7 @@ from orthores.residual.site import ResidualSite, find_sites
 from orthores.residual.spec import reloadable_spec
 from orthores.retrofitting.values import EXAMPLE_ATTRIBUTE
 from orthores.storage.files import atomic_file, check_format_version
+from orthores.storage.upgrades import with_todays_options
 
 RULE_FILE = "orthores_rule.safetensors"
 _RULE_VERSION = 2
@@ -63,7 +64,7 @@ def read_rule(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         check_format_version(path, stored["format_version"], _RULE_VERSION)
         Progress(**stored["progress"] or {})
         if stored["format_version"] == 1:
-            stored["batch_dims"] = None
+            stored = with_todays_options(stored) | {"batch_dims": None}
         keys = "policy", "progress", "sites", "example_input", "batch_dims"
         return {key: stored[key] for key in keys}, tensors
     except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:

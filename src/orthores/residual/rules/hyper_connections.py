@@ -1,8 +1,6 @@
 """Hyper-Connections: Zhu et al., arXiv 2409.19606. mHC: Xie et al., arXiv 2512.24880."""
 
 from dataclasses import dataclass
-from functools import reduce
-from operator import add
 from typing import Any, Literal
 
 import torch
@@ -10,9 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from orthores.compat import in_functorch_transform
-from orthores.errors import InputError
+from orthores.errors import InputError, require_choice
 from orthores.residual.policy import Policy, SiteInfo
 from orthores.residual.rules.basic import Linear
+from orthores.residual.rules.mhc_lite import PermutationsUpdate
+from orthores.residual.rules.mixing import DYNAMIC_SCALE, MixingUpdate
 from orthores.residual.rules.shared import (
     ParallelStreams,
     check_streams,
@@ -22,7 +22,6 @@ from orthores.residual.rules.shared import (
 )
 from orthores.residual.update import Layer
 
-_DYNAMIC_SCALE = 0.01
 _SINKHORN_ROUNDS = 20
 
 
@@ -36,51 +35,35 @@ class HyperConnections(Policy):
         streams: The number of streams.
         mixing: `free` leaves a, R and b unconstrained. `sinkhorn` is mHC: R is doubly stochastic,
             and a and b are positive. `identity` is mHC without R, so streams are never mixed.
+            `permutations` is mHC-lite, whose R is a convex mix of the permutation matrices.
         dynamic: The weights depend on each token's streams.
         inner: The rule that adds b_i f to each mixed stream.
     """
 
     streams: int = 4
-    mixing: Literal["free", "sinkhorn", "identity"] = "free"
+    mixing: Literal["free", "sinkhorn", "identity", "permutations"] = "free"
     dynamic: bool = True
     inner: Policy = Linear()
 
     def __post_init__(self) -> None:
-        if self.mixing not in _UPDATES:
-            raise InputError(
-                f"mixing must be 'free', 'sinkhorn' or 'identity', not {self.mixing!r}"
-            )
+        require_choice("mixing", self.mixing, [*_UPDATES, "permutations"])
+        if self.mixing == "permutations" and self.streams not in range(2, 7):
+            raise InputError(f"streams must be from 2 to 6 to be permuted, not {self.streams!r}")
         check_streams(self.streams, least=1 if self.mixing == "free" else 2)
 
     def build(self, site: SiteInfo) -> nn.Module:
+        if self.mixing == "permutations":
+            return PermutationsUpdate(site, self.streams, self.dynamic, self.inner)
         return _UPDATES[self.mixing](site, self)
 
 
-class _HyperUpdate(ParallelStreams):
+class _HyperUpdate(MixingUpdate):
     """A table has a row for each stream i, which holds a_i, then R_i1 to R_in, then b_i."""
 
     def __init__(self, site: SiteInfo, policy: HyperConnections, start: list[Tensor]) -> None:
         super().__init__(site, policy.streams, policy.inner)
         self.dynamic = policy.dynamic
         self.static = nn.Parameter(torch.column_stack(start))
-
-    def weights(self, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The table's columns for a and R, and its column for b."""
-        raise NotImplementedError
-
-    def forward(self, state: Tensor, norm: Layer, branch: Layer) -> Tensor:
-        with without_autocast(state):
-            wide = widened(state)
-            gather, write = self.weights(wide)
-            read, mixed = _gathered(gather, wide)
-        read, mixed = read.to(state.dtype), mixed.to(state.dtype)
-        return self.write(mixed, write, branch(norm(read)))
-
-    def readings(self, state: Tensor) -> dict[str, Tensor]:
-        with without_autocast(state):
-            gather, write = self.weights(widened(state))
-        gather, write = gather.expand(*state.shape[:-1], -1), write.expand(state.shape[:-1])
-        return {"read": gather[..., 0], "mix": gather[..., 1:], "write": write}
 
 
 class _FreeUpdate(_HyperUpdate):
@@ -90,7 +73,7 @@ class _FreeUpdate(_HyperUpdate):
         if self.dynamic:
             self.decayed = ("projection",)
             self.projection = nn.Parameter(torch.zeros(site.width, n + 2))
-            self.scales = nn.Parameter(torch.full((2,), _DYNAMIC_SCALE))  # of a and R, and of b
+            self.scales = nn.Parameter(torch.full((2,), DYNAMIC_SCALE))  # of a and R, and of b
 
     def weights(self, state: Tensor) -> tuple[Tensor, Tensor]:
         table = self.static.to(state.dtype)
@@ -108,7 +91,7 @@ class _SinkhornUpdate(_HyperUpdate):
         if self.dynamic:
             self.decayed = ("projection",)
             self.projection = nn.Parameter(torch.zeros(n * site.width, n * (n + 2)))
-            self.scales = nn.Parameter(torch.full((3,), _DYNAMIC_SCALE))  # of a, R and b
+            self.scales = nn.Parameter(torch.full((3,), DYNAMIC_SCALE))  # of a, R and b
 
     def weights(self, state: Tensor) -> tuple[Tensor, Tensor]:
         n, table = self.streams, self.static.to(state.dtype)
@@ -131,7 +114,7 @@ class _IdentityUpdate(ParallelStreams):
         if self.dynamic:
             self.decayed = ("projection",)
             self.projection = nn.Parameter(torch.zeros(n * site.width, n * 2))
-            self.scales = nn.Parameter(torch.full((2,), _DYNAMIC_SCALE))  # of a and b
+            self.scales = nn.Parameter(torch.full((2,), DYNAMIC_SCALE))  # of a and b
 
     def readings(self, state: Tensor) -> dict[str, Tensor]:
         with without_autocast(state):
@@ -158,16 +141,6 @@ def _read_logits(site: SiteInfo, n: int) -> Tensor:
     With an even a the streams would get equal gradients and never part.
     """
     return ((torch.eye(n)[site.index % n] + 1 / n) / 2).logit()
-
-
-def _gathered(weights: Tensor, streams: Tensor) -> tuple[Tensor, Tensor]:
-    """What the branch reads, and the mixed streams: the first row of weights^T X, and the rest."""
-    if torch.compiler.is_compiling():  # which fuses sums into their readers, but no matrix product
-        pairs = list(zip(weights.unsqueeze(-1).unbind(-3), streams.split(1, -2), strict=True))
-        read = reduce(add, (row[..., :1, :] * stream for row, stream in pairs))
-        return read.squeeze(-2), reduce(add, (row[..., 1:, :] * stream for row, stream in pairs))
-    read, mixed = (weights.mT @ streams).split([1, streams.shape[-2]], -2)
-    return read.squeeze(-2).clone(), mixed  # through a view, the norm would keep all the rows
 
 
 def _sinkhorn(logits: Tensor) -> Tensor:

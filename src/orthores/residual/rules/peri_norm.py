@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from orthores.residual.policy import Policy, SiteInfo
 from orthores.residual.rules.basic import Linear
-from orthores.residual.rules.shared import inverse_rms, per_feature
+from orthores.residual.rules.shared import rms_normed
 from orthores.residual.update import Layer, Update
 
 
@@ -38,10 +38,6 @@ class BranchNorm(Policy):
         return _NormedSum(site, self.inner.build(site))
 
 
-def _normed(x: Tensor, gain: Tensor, dim: int) -> Tensor:
-    return x * inverse_rms(x, dim) * per_feature(gain, x, dim)
-
-
 class _NormedSum(nn.Module):
     def __init__(self, site: SiteInfo, inner: nn.Module) -> None:
         super().__init__()
@@ -49,7 +45,7 @@ class _NormedSum(nn.Module):
         self.gain = nn.Parameter(torch.ones(site.width))
 
     def forward(self, x: Tensor, f: Tensor) -> Tensor:
-        normed = _normed(f, self.gain, self.dim)
+        normed = rms_normed(f, self.gain, self.dim)
         return self.inner(x, normed.to(torch.promote_types(x.dtype, f.dtype)))
 
 
@@ -62,7 +58,7 @@ class _FirstSum(nn.Module):
         self.embedding_gain = nn.Parameter(torch.ones(site.width))
 
     def forward(self, x: Tensor, f: Tensor) -> Tensor:
-        return self.update(_normed(x, self.embedding_gain, self.dim).to(x.dtype), f)
+        return self.update(rms_normed(x, self.embedding_gain, self.dim).to(x.dtype), f)
 
     def with_wiring(self) -> Update:
         return _FirstUpdate(self.update, self.embedding_gain)
@@ -80,7 +76,7 @@ class _FirstUpdate(Update):
         return None
 
     def enter(self, x: Tensor) -> Tensor:
-        return _normed(x, self.embedding_gain, -1).to(x.dtype)
+        return rms_normed(x, self.embedding_gain, -1).to(x.dtype)
 
     def forward(self, x: Tensor, norm: Layer, branch: Layer) -> Tensor:
         return self.update(x, branch(norm(x)))

@@ -65,6 +65,11 @@ def inverse_rms(x: Tensor, dim: int = -1) -> Tensor:
     return (length.square() / x.shape[dim] + RMS_EPS).rsqrt()
 
 
+def rms_normed(x: Tensor, gain: Tensor, dim: int = -1) -> Tensor:
+    """In at least float32."""
+    return x * inverse_rms(x, dim) * per_feature(gain, x, dim)
+
+
 def per_feature(gain: Tensor, x: Tensor, dim: int) -> Tensor:
     """A vector, shaped to multiply `x` along `dim`."""
     return gain.view(-1, *[1] * (x.ndim - 1 - dim % x.ndim))

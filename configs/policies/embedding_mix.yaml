@@ -1,0 +1,3 @@
+# The embedding is mixed back in before each block, as in modded-nanogpt
+model:
+  policy: EmbeddingMix
