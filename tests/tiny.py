@@ -16,7 +16,7 @@ ALL_OVERLAYS = {
     path.stem: read_policy(read_files([path]))
     for path in sorted((shipped_configs() / "policies").glob("*.yaml"))
 }
-_SITE = SiteInfo(name="site", block=0, kind="mlp", width=8, depth=1)
+_SITE = SiteInfo(name="site", block=0, kind="mlp", width=8, depth=1, count=1)
 # The rules that run the branch themselves, and the rules of x and f, which fit every model.
 BRANCH_OVERLAYS = {n: p for n, p in ALL_OVERLAYS.items() if isinstance(p.build(_SITE), Update)}
 OVERLAYS = {name: policy for name, policy in ALL_OVERLAYS.items() if name not in BRANCH_OVERLAYS}
