@@ -13,6 +13,7 @@ from orthores.data.summary import DataSummary, TrainedOn
 from orthores.errors import InputError
 from orthores.exchange import load
 from orthores.models.factory import find_architecture
+from orthores.models.positions import require_trained_positions
 from orthores.residual.site import find_sites
 from orthores.runs.config import RunConfig
 from orthores.runs.configuring import as_flags, read_config
@@ -71,6 +72,7 @@ def _export(path: Path, given: list[Assignment], stage: str, for_probe: bool) ->
     config = _config_with_data([*flatten(_SMALL_BATCH | context, str(path)), *given])
     trained = TrainedOn(memory, getattr(net, "architecture", {}), {}, for_probe=for_probe)
     data, summary = data_for_scoring(config, trained, stage)
+    require_trained_positions(net, memory, summary.facts.get("context"), "data.context")
     with config.explaining():
         task = build_task(config, summary, net, find_sites(net)[0].policy)
     if others := task.state_dict().keys() - net.state_dict(prefix="net.").keys():

@@ -20,6 +20,7 @@ from orthores.data.summary import DataSummary, History, TrainedOn
 from orthores.errors import InputError
 from orthores.exchange.loading import stored_network
 from orthores.exchange.sameness import require_function_of_checkpoint
+from orthores.models.positions import require_trained_positions
 from orthores.residual.spec import from_spec
 from orthores.runs.config import RunConfig, as_list
 from orthores.runs.configuring import read_config
@@ -63,6 +64,7 @@ class OpenedCheckpoint:
         if longer and any(t.shape != weights.get(n, t).shape for n, t in net.state_dict().items()):
             arch = checkpoint.architecture["arch"]
             raise InputError(f"data.context: {arch} has learned {trained} positions, not {context}")
+        require_trained_positions(net, checkpoint.memory, context, "data.context")
         with self.config.explaining():
             task = build_task(self.config, summary, net, policy)
         task.on_load_checkpoint(checkpoint.content)
