@@ -198,3 +198,9 @@ def test_a_study_scores_each_seed_once_and_its_report_compares_the_arms(
     row = next(row for row in rows if (row["Set"], row["Arm"]) == ("test", "ours"))
     gap = statistics.mean(loss("ours", seed) - loss("linear", seed) for seed in (0, 1))
     assert float(row["Δ score mean"]) == pytest.approx(gap, abs=1e-5)
+
+
+def test_the_harness_says_which_prompts_were_cut(run, files, capsys):
+    command = "lm-eval", "--ckpt_path", last(run), f"--include_path={files}", "--tasks=cloze,whole"
+    shown = output(capsys, *command, "--limit=2")
+    assert "cloze: 100.0% of the prompts did not fit" in shown and "whole: " not in shown

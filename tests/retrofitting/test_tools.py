@@ -14,6 +14,7 @@ import orthores
 from orthores.huggingface import RuleCallback, load_rule, save_rule, unfreeze_rule
 from orthores.policies import Fade, Linear, Orthogonal, ReZero, StreamScale, Switch
 from tests.retrofitting.families import build, logits
+from tests.tiny import tiny_gpt, token_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(pin_memory|config file)")
 LEARNED = StreamScale(Fade(share=1))
@@ -128,6 +129,12 @@ def test_a_rule_that_peft_froze_does_not_train_until_it_is_thawed(wrap):
         unusable.backward()
     loss(unfreeze_rule(model)).backward()
     assert all(site.update.alpha.grad != 0 for site in orthores.find_sites(model))
+
+
+def test_peft_cannot_freeze_the_rule_of_our_own_compiled_network_either():
+    net = peft.get_peft_model(tiny_gpt(ReZero(), depth=1), peft.LoraConfig(target_modules=["proj"]))
+    with pytest.raises(orthores.InputError, match="unfreeze_rule"):
+        torch.compile(net, backend="eager")(token_ids()).sum().backward()
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, lambda m: unfreeze_rule(with_lora(m))])

@@ -51,7 +51,7 @@ def add_model_arguments(parser: Arguments) -> None:
     add = parser.add_argument
     add("--ckpt_path", type=Path, required=True, help="a checkpoint, or an export's folder")
     add("--tokenizer", help="bytes or a Hugging Face tokenizer, if the model has no vocabulary")
-    add("--context", type=int, help="read at most this many tokens at once (default: the model's)")
+    add("--context", type=int, help="read at most this many tokens at once (default: as trained)")
     parser.add_device()
     parser.add_policy_override()
 

@@ -25,7 +25,7 @@ def check_arguments(args: list[str]) -> argparse.Namespace:
     add("--include_path", type=Path, help="a folder with task files of your own")
     add("--limit", type=int, help="score only this many items of each task")
     add("--num_fewshot", type=int, help="solved examples before each item (default: the task's)")
-    add("--batch_size", type=int, default=16, help="windows in one pass (default: 16)")
+    add("--batch_size", type=int, default=16, help="windows or prompts in one pass (default: 16)")
     add("--out", type=Path, help="the file for the harness's JSON")
     options = parser.parse_args(args)
     for name, least in ("limit", 1), ("batch_size", 1), ("num_fewshot", 0):
@@ -64,6 +64,11 @@ def main(args: list[str]) -> int:
     )
     print(f"{options.ckpt_path} under {rule}, with a context of {model.context}")
     print(make_table(results))
+    for task, share in results["share_of_cut_prompts"].items():
+        print(
+            f"{task}: {share:.1%} of the prompts did not fit in the context, so their start was "
+            "cut, with any shots in it"
+        )
     if evaluation:
         given = {name: getattr(options, name) for name in _CHANGING_SCORES}
         flags = [f"--{name}={value}" for name, value in given.items() if value is not None]

@@ -11,12 +11,12 @@ import torch
 from lm_eval import simple_evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
-from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 from orthores.errors import InputError, one_line
+from orthores.exchange.greedy import GreedyDecoder
 from orthores.exchange.text_model import TextModel
 from orthores.scores import Score
 from orthores.storage.evaluations import Finding
@@ -31,10 +31,12 @@ class HarnessModel(LM):
     def __init__(self, model: TextModel, batch_size: int) -> None:
         super().__init__()
         self.model, self.batch_size = model, batch_size
+        self.was_cut: dict[str, list[bool]] = defaultdict(list)  # each prompt, by its task
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         pairs = []
-        for question, answer in (request.args for request in requests):
+        for request in requests:
+            question, answer = request.args
             # As in the harness's own models, a space before the answer is a part of it.
             given = self.model.prompt(question.rstrip())
             skipped = len(self.model.encode(question.rstrip()))
@@ -42,6 +44,8 @@ class HarnessModel(LM):
             if answer and len(whole) <= skipped:  # the answer has merged into the last token
                 given, skipped = given[: len(given) - skipped] + whole[:-1], len(whole) - 1
             pairs.append((given or self.model.prompt(""), whole[skipped:]))
+            length = sum(map(len, pairs[-1])) - 1  # the last token is not read
+            self.was_cut[request.task_name].append(length > self.model.context)
         # An answer that the context cannot hold is scored in parts, each after half a window.
         return self._score(pairs, max(1, self.model.context // 2))
 
@@ -50,13 +54,22 @@ class HarnessModel(LM):
         return [total for total, _ in self._score(pairs, self.model.context)]
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
-        texts = []
-        for prompt, given in tqdm([request.args for request in requests], "Generating", delay=1):
-            options = normalize_gen_kwargs(given)
-            if options["do_sample"]:
-                raise InputError("a task asks for sampling, and only greedy text is offered")
-            most, until = options["max_gen_toks"], tuple(filter(None, options["until"]))
-            texts.append(self.model.complete(prompt, most, lambda x: int(x.argmax()), until))
+        texts, alike = [""] * len(requests), defaultdict(list)
+        for index, request in enumerate(requests):
+            alike[repr(request.args[1])].append(index)
+        decoders = [GreedyDecoder(self.model, requests[i].args[1]) for i, *_ in alike.values()]
+        for decoder, indices in zip(decoders, alike.values(), strict=True):
+            prompts = {}
+            for index in indices:
+                ids = self.model.prompt(requests[index].args[0])
+                self.was_cut[requests[index].task_name].append(len(ids) > decoder.room)
+                prompts[index] = ids[-decoder.room :]
+            order = sorted(prompts, key=lambda index: -len(prompts[index]))
+            for first in tqdm(range(0, len(order), self.batch_size), "Generating", delay=1):
+                batch = order[first : first + self.batch_size]
+                found = decoder.continuations([prompts[index] for index in batch])
+                for index, text in zip(batch, found, strict=True):
+                    texts[index] = text
         return texts
 
     def _score(
@@ -107,14 +120,18 @@ def run_harness(
     manager = _Tasks(include_path=include_path, include_defaults=False)
     if not set(names) <= set(manager.all_tasks) or manager.all_groups:
         manager = _Tasks(include_path=include_path)
+    wrapper = HarnessModel(model, batch_size)
     results = simple_evaluate(
-        HarnessModel(model, batch_size),
+        wrapper,
         tasks=names,
         task_manager=manager,
         batch_size=batch_size,
         device=str(model.device),
         **options,
     )
+    results["share_of_cut_prompts"] = {
+        name: sum(cuts) / len(cuts) for name, cuts in wrapper.was_cut.items() if any(cuts)
+    }
     asked = {}
     for name, samples in results.pop("samples").items():
         asked[name] = [(sample["arguments"], sample["target"]) for sample in samples]

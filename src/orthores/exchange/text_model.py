@@ -13,6 +13,7 @@ from orthores.errors import InputError
 from orthores.exchange.loading import load
 from orthores.formats.text.vocabulary import Vocabulary, from_description, named_vocabulary
 from orthores.models.hugging_face import is_from_transformers, position_limit
+from orthores.models.positions import require_trained_positions, trained_context
 from orthores.residual.policy import Policy
 
 
@@ -45,28 +46,23 @@ class TextModel:
         output = self.net(ids.to(self.device), **spare if is_from_transformers(self.net) else {})
         return getattr(output, "logits", output)[:, -last:]
 
-    def complete(
-        self, prompt: str, most: int, draw: Callable[[Tensor], int], until: tuple[str, ...] = ()
-    ) -> str:
-        """The text of at most `most` further tokens, up to any of `until`."""
-        ids = self.prompt(prompt)
-        known = len(self.vocabulary.decode(ids, special=False))
-
-        def added() -> str:  # decoded with the prompt, as a first token may lose its space
-            return self.vocabulary.decode(ids, special=False)[known:]
-
+    def complete(self, prompt: str, most: int, draw: Callable[[Tensor], int]) -> str:
+        """The text of at most `most` further tokens."""
+        ids, added = self.prompt(prompt), []
         # Ids beyond the vocabulary only pad the head.
         for token in self._tokens(ids, most, lambda logits: draw(logits[: self.vocabulary.size])):
-            ids.append(token)
-            if token in self._stops or any(end in added() for end in until):
+            added.append(token)
+            if token in self.stops:
                 break
-        text = added()
-        for end in until:
-            text = text.partition(end)[0]
-        return text
+        return self.text_after(ids, added)
+
+    def text_after(self, prompt: list[int], added: list[int]) -> str:
+        """Decoded with the prompt, as a first token may lose its space."""
+        known = len(self.vocabulary.decode(prompt, special=False))
+        return self.vocabulary.decode(prompt + added, special=False)[known:]
 
     @property
-    def _stops(self) -> list[int]:
+    def stops(self) -> list[int]:
         """Those that came with pretrained weights, or else the one that ended each document."""
         stops = self.vocabulary.end_of_text
         architecture = getattr(self.net, "architecture", None)
@@ -91,7 +87,7 @@ class TextModel:
                     logits_processor=[only_the_drawn],
                     do_sample=False,
                     num_beams=1,
-                    eos_token_id=self._stops or None,
+                    eos_token_id=self.stops or None,
                     pad_token_id=0,
                 )[0, window.shape[1] :].tolist()
             else:
@@ -108,13 +104,16 @@ def load_text_model(
     context: int | None = None,
 ) -> TextModel:
     net: Any = load(path, policy=policy).to(device, torch.float32)
-    known = getattr(net, "architecture", {}) | (net.data_memory or {})
+    memory = net.data_memory or {}
+    known = getattr(net, "architecture", {}) | memory
     limit = position_limit(net) or known.get("context")
     if not limit:
         raise InputError(f"{path}: is not a language model with a known context")
     if context is not None and not 1 <= context <= limit:
         raise InputError(f"--context must be from 1 to the model's {limit:,}, not {context}")
-    return TextModel(net, _vocabulary(path, known, tokenizer), context or limit, device)
+    require_trained_positions(net, memory, context, "--context")
+    context = context or trained_context(net, memory) or limit
+    return TextModel(net, _vocabulary(path, known, tokenizer), context, device)
 
 
 def _vocabulary(path: Path, known: dict[str, Any], name: str | None) -> Vocabulary:

@@ -61,7 +61,8 @@ class Guard:
                 f"the branch at {self.site.info.name} starts at zero, as ReZero's alpha does, so "
                 "neither can ever train; start it elsewhere, as with timm's zero_init_last=False"
             )
-        if self.must_learn and not torch.compiler.is_compiling() and not _is_trainable(update):
+        # Looking for PEFT breaks a compiled graph, so that is done only once, and only if need be.
+        if self.must_learn and not _is_trainable(update) and "peft" in sys.modules:
             self.must_learn = _runs_under_peft()
             if self.must_learn:
                 return (
