@@ -232,7 +232,7 @@ def test_a_pretrained_language_model_has_its_own_loss(tmp_path):
     stock.eval().save_pretrained(tmp_path / "model")
     (tmp_path / "text.txt").write_text(prose(), encoding="utf-8")
     text = {"root": str(tmp_path / "text.txt"), "context": 8}
-    options = {"data": text | {"name": "text"}}
+    options = {"data": text | {"name": "text"}, "model.policy": "Fade"}  # which starts as x + f
     table = orthores.inspect(f"hf/{tmp_path}/model", options=options, max_examples=3)
     assert list(table) == ["site", "statistic", "value"]
     whole = torch.tensor(tokenizer(prose())["input_ids"])  # no part of it was trained on

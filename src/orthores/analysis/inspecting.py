@@ -31,6 +31,7 @@ from orthores.reports.discovery import read_comparison
 from orthores.reports.report import file_suffixes
 from orthores.reports.saving import save_plot
 from orthores.reports.table import Table, to_csv
+from orthores.residual.site import advance, find_sites
 from orthores.residual.spec import short_name
 from orthores.residual.statistics import Statistic, by_name
 from orthores.runs.configuring import as_flags
@@ -199,6 +200,8 @@ def _measure(
     else:
         limit = max(1, cap // (loader.batch_size or extract_batch_size(next(iter(loader)))))
 
+    if find_sites(task.net)[0].progress is None:  # weights that were never trained under the rule
+        advance(task.net, step=0)
     loading = [LoadingWeights(subject.checkpoint)] if subject.checkpoint else []
     inspection = Inspection(task, score, [*config.stream.options["statistics"], *further], probes)
     with tempfile.TemporaryDirectory() as root, misconfiguration_as_input_error():

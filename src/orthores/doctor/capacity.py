@@ -13,6 +13,7 @@ from torch import Tensor
 
 from orthores.doctor.findings import Finding
 from orthores.doctor.speed import batches, loss_of
+from orthores.residual.site import advance
 from orthores.runs.experiment import Experiment
 from orthores.runs.failures import is_out_of_memory
 
@@ -24,6 +25,8 @@ _MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 def measure_capacity(experiment: Experiment) -> list[Finding]:
     device, precision = experiment.hardware.device, experiment.hardware.precision
     task, batch = copy.deepcopy(experiment.task).to(device), next(batches(experiment))
+    length = experiment.length
+    advance(task.net, step=0, total_steps=length.steps, steps_per_epoch=length.steps_per_epoch)
 
     def loss_at(size: int) -> Tensor:
         return loss_of(task, _resized(batch, size), precision)
