@@ -22,7 +22,7 @@ from orthores.data import (
     find_images,
     load_for_prediction,
 )
-from orthores.data.images.options import ImageOptions
+from orthores.data.images.catalog import ImageOptions
 from orthores.errors import InputError
 from tests.data.layouts import put, write_tiny_dataset
 from tests.data.reading import EVERYTHING, finished, identities, joined, opened

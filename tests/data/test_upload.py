@@ -4,7 +4,7 @@ from unittest.mock import Mock
 
 import torch
 
-from orthores.data.images.preprocessing import upload
+from orthores.data.batch_loader import upload
 
 
 def test_cuda_gets_a_pinned_copy_without_waiting(monkeypatch):

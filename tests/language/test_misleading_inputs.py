@@ -12,6 +12,8 @@ from torch import nn
 
 import orthores
 from orthores.cli import main
+from orthores.errors import InputError
+from orthores.policies import Orthogonal
 from orthores.training import LanguageModel
 from tests.commands import fit, refusal
 from tests.language.samples import TINY, opened, prose
@@ -88,3 +90,12 @@ def test_a_sharded_network_may_round_as_its_precision_does(
     task.forward = lambda ids: 1 + leak * ids.flip(1)[..., None].float()
     with pytest.raises(orthores.InputError, match="later") if is_refused else nullcontext():
         task._require_causal(torch.tensor([[0, 1]]))
+
+
+def test_a_folder_that_was_saved_under_a_rule_is_not_read_as_linear(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=2)
+    model = transformers.GPT2LMHeadModel(config)
+    orthores.retrofit(model, Orthogonal(), torch.arange(8)[None]).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="belong to the rule"):
+        orthores.create_model(f"hf/{tmp_path}", pretrained=True)

@@ -248,7 +248,7 @@ def test_loaded_weights_ask_for_their_step():
     with warnings.catch_warnings(action="error"):
         net(token_ids())  # new weights are at step 0
     net.load_state_dict(net.state_dict())
-    with pytest.warns(UserWarning, match="after loading weights"):
+    with pytest.raises(InputError, match="after loading weights"):
         net(token_ids())
 
 

@@ -2,7 +2,7 @@
 
 from orthores.data.base import DataModule
 from orthores.data.factory import check_data, create_datamodule
-from orthores.data.images.augment.pipeline import Augmentation
+from orthores.data.images.augment.pipeline import Augmentation, load_for_prediction
 from orthores.data.images.datamodule import ImageDataModule
 from orthores.data.images.datasets import (
     CIFAR10DataModule,
@@ -12,7 +12,6 @@ from orthores.data.images.datasets import (
     TinyImageNetDataModule,
 )
 from orthores.data.images.folder import FolderDataModule
-from orthores.data.images.preprocessing import load_for_prediction
 from orthores.data.plan import BatchPlan
 from orthores.data.summary import DataCheck
 from orthores.data.text.datasets import PythonDocsDataModule, ShakespeareDataModule, TextDataModule

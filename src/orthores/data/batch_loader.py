@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from orthores.errors import InputError
@@ -129,3 +130,17 @@ def spare_cores(trainer: Trainer | None) -> int:
     else:
         per_rank = min(cores, allotted) // ranks_here
     return max(0, min(per_rank, int(variables.get(CORES_VARIABLE, per_rank))) - 1)
+
+
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """`values` on `device`. The caller may drop or change the original at once.
+
+    A copy from pageable memory can make the host wait for CUDA, so it goes through pinned memory,
+    which PyTorch keeps until the copy is done. Other devices give no such promise (MPS may read
+    memory that has been freed), so there the copy blocks.
+    """
+    if device.type != "cuda":
+        return values.to(device)
+    if torch.cuda.is_available():  # fake CUDA tensors exist without a driver, which pinning needs
+        values = values.contiguous().pin_memory()
+    return values.to(device, non_blocking=True)

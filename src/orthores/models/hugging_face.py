@@ -1,6 +1,7 @@
 """transformers' causal language models by name, with residual sites."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -13,7 +14,10 @@ from torch.func import functional_call
 from orthores.errors import InputError, one_line, require_positive
 from orthores.residual.policy import Policy
 from orthores.residual.probe import side_pass
+from orthores.residual.rules.basic import Linear
+from orthores.residual.spec import is_same_policy
 from orthores.retrofitting import retrofit
+from orthores.retrofitting.rule_format import RULE_FILE, read_rule
 from orthores.retrofitting.values import outputs_agree
 
 PREFIX = "hf/"
@@ -24,6 +28,30 @@ def source_of(arch: str) -> str:
     """The name on the Hub, or the folder."""
     name = arch.removeprefix(PREFIX)
     return str(Path(name).expanduser()) if name.startswith("~") else name
+
+
+def require_plain_weights(arch: str, settings: Any) -> None:
+    """Pretrained weights are taken for those of x + f, in floating point."""
+    if getattr(settings, "quantization_config", None):
+        raise InputError("has quantised weights, which cannot be trained")
+    path = Path(source_of(arch), RULE_FILE)
+    if path.exists() and not is_same_policy(Linear(), read_rule(path)[0]["policy"]):
+        raise InputError(
+            f"its weights belong to the rule in {RULE_FILE}; load both with from_pretrained and "
+            "orthores.huggingface.load_rule, or delete that file to use the weights without it"
+        )
+
+
+@contextmanager
+def naming_errors(arch: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(f"{arch}: {error}; pip install 'orthores[transformers]'") from error
+    except InputError as error:
+        raise InputError(f"{arch}: {error}") from error
+    except Exception as error:  # transformers, the hub client and its HTTP library have their own
+        raise InputError(f"{arch}: cannot be loaded: {one_line(error)}") from error
 
 
 def is_whole(config: object) -> bool:
@@ -79,7 +107,7 @@ def create_causal_model(
         pretrained: Download the model's weights, which must be safetensors.
     """
     require_positive(vocab_size=1 if vocab_size is None else vocab_size)
-    try:
+    with naming_errors(arch):
         settings = read_settings(arch, config or {})
         _require_language_model(settings)
         if vocab_size is not None and not (pretrained or is_whole(config)):
@@ -91,12 +119,6 @@ def create_causal_model(
             model.activation_checkpointing_enable()
         example = torch.arange(8).view(2, 4) % settings.vocab_size
         _require_causal(retrofit(model, policy, example), example)
-    except ImportError as error:
-        raise InputError(f"{arch}: {error}; pip install 'orthores[transformers]'") from error
-    except InputError as error:
-        raise InputError(f"{arch}: {error}") from error
-    except Exception as error:  # transformers, the hub client and its HTTP library have their own
-        raise InputError(f"{arch}: cannot be loaded: {one_line(error)}") from error
     model.is_unbalanced_on_purpose = (config or {}).get(_BALANCING) is False
     for experts in (module for module in model.modules() if _has_grouped_weights(module)):
         experts.forward = partial(_forward_of_experts, experts)
@@ -195,8 +217,7 @@ def _build(settings: Any) -> Any:
 def _load(arch: str, settings: Any) -> Any:
     from transformers import AutoModelForCausalLM
 
-    if getattr(settings, "quantization_config", None):
-        raise InputError("has quantised weights, which cannot be trained")
+    require_plain_weights(arch, settings)
     model, report = AutoModelForCausalLM.from_pretrained(
         source_of(arch),
         config=settings,

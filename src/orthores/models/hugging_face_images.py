@@ -1,8 +1,7 @@
 """transformers' image classifiers and backbones by name, with residual sites."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from itertools import product
 from typing import Any
@@ -12,9 +11,15 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from orthores.errors import InputError, one_line, require_positive
+from orthores.errors import InputError, require_positive
 from orthores.formats.images.decoding import Fitting
-from orthores.models.hugging_face import read_settings, source_of, without_code
+from orthores.models.hugging_face import (
+    naming_errors,
+    read_settings,
+    require_plain_weights,
+    source_of,
+    without_code,
+)
 from orthores.models.weights import resampled
 from orthores.residual.policy import Policy
 from orthores.residual.probe import side_pass
@@ -69,7 +74,7 @@ def create_image_model(
     """
     require_positive(num_classes=num_classes, image_size=image_size)
     example = torch.randn(2, 3, image_size, image_size, generator=torch.Generator().manual_seed(0))
-    with _naming(arch):
+    with naming_errors(arch):
         settings = _image_settings(arch, config or {})
         settings.num_labels = num_classes
         model = _load(arch, settings) if pretrained else _build(settings)
@@ -92,7 +97,7 @@ def create_image_model(
 
 def published_memory(arch: str) -> dict[str, Any]:
     """What the pretrained model expects of the data. A backbone has no classes."""
-    with _naming(arch):
+    with naming_errors(arch):
         settings = _image_settings(arch, {})
         names = [name for _, name in sorted(settings.id2label.items())]
         classes = _as_wordnet_ids(names) if _has_head(settings) else None
@@ -101,18 +106,6 @@ def published_memory(arch: str) -> dict[str, Any]:
 
 def _has_head(settings: Any) -> bool:
     return any("ForImageClassification" in name for name in settings.architectures or ())
-
-
-@contextmanager
-def _naming(arch: str) -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        raise InputError(f"{arch}: {error}; pip install 'orthores[transformers]'") from error
-    except InputError as error:
-        raise InputError(f"{arch}: {error}") from error
-    except Exception as error:  # transformers, the hub client and its HTTP library have their own
-        raise InputError(f"{arch}: cannot be loaded: {one_line(error)}") from error
 
 
 def _image_settings(arch: str, given: dict[str, Any]) -> Any:
@@ -143,8 +136,7 @@ def _build(settings: Any) -> Any:
 def _load(arch: str, settings: Any) -> Any:
     from transformers.utils import logging
 
-    if getattr(settings, "quantization_config", None):
-        raise InputError("has quantised weights, which cannot be trained")
+    require_plain_weights(arch, settings)
     level = logging.get_verbosity()
     logging.set_verbosity_error()  # it would warn of the new head, and the rest is judged below
     try:

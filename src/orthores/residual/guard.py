@@ -4,7 +4,6 @@ The error comes in the backward pass, so that such a model can still be run and 
 """
 
 import sys
-import warnings
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -36,10 +35,9 @@ class Guard:
 
     def _after_forward(self, update: nn.Module, args: tuple[Any, ...], state: State) -> None:
         if self.is_loaded and not torch.compiler.is_compiling() and self._lacks_step():
-            warnings.warn(
-                "this policy depends on the step, which a state dict does not hold, so it is at "
-                f"step 0; call {_ADVANCE} after loading weights",
-                stacklevel=1,
+            raise InputError(
+                f"{type(self.site.policy).__name__} depends on the step, which a state dict does "
+                f"not hold; after loading weights, call {_ADVANCE}, with step 0 for a new start"
             )
         fault = self._fault(update, args) if torch.is_grad_enabled() else None
         if fault:

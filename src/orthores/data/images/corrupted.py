@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from orthores.data.images.catalog import ImageOptions
 from orthores.data.images.datamodule import ImageDataModule
-from orthores.data.images.options import ImageOptions
 from orthores.data.plan import require
 from orthores.errors import InputError
 from orthores.formats.images.cifar import CIFAR10_CLASSES, CIFAR100_CLASSES

@@ -12,17 +12,16 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from orthores.data.base import DataModule, no_test_split, nothing_to_score, splits_of
-from orthores.data.images.augment.pipeline import augment_batch
+from orthores.data.images.augment.pipeline import augment_batch, normalize, resize, stored_decoding
 from orthores.data.images.batches import EvalBatch, EvalBatches, TrainBatch, TrainBatches
 from orthores.data.images.catalog import (
     Catalog,
+    ImageOptions,
     describe_training_split,
     divide,
     keys_of,
     read_shipped,
 )
-from orthores.data.images.options import ImageOptions
-from orthores.data.images.preprocessing import normalize, resize, stored_decoding
 from orthores.data.plan import require, require_numbers
 from orthores.data.summary import DataSummary, History, Seen, TrainedOn, among
 from orthores.errors import InputError

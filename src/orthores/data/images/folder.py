@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from orthores.data.images.catalog import Catalog
+from orthores.data.images.catalog import Catalog, FolderOptions, HubImageOptions, LabelOptions
 from orthores.data.images.datamodule import ImageDataModule
-from orthores.data.images.options import FolderOptions, HubImageOptions, LabelOptions
 from orthores.errors import InputError
 from orthores.formats.hub import HubSet
 from orthores.formats.images.labels import Columns, refuse_two_spellings

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from orthores.data.batch_loader import upload
 from orthores.data.images.augment.parameters import uniform
-from orthores.data.images.preprocessing import upload
 
 _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = range(4)
 

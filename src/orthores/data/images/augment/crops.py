@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from orthores.data.batch_loader import upload
 from orthores.data.images.augment.parameters import (
     place_first_fit,
     sample_seed,
     sample_shapes,
     sample_sides,
 )
-from orthores.data.images.preprocessing import upload
 
 _ERASED_SCALE, _ERASED_RATIO = (0.02, 0.33), (0.3, 3.3)  # as in torchvision
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional as F
 
+from orthores.data.batch_loader import upload
 from orthores.data.images.augment.color import to_grey
-from orthores.data.images.preprocessing import upload
 
 _LEVELS = 31
 _GEOMETRIC = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
