@@ -14,6 +14,7 @@ from orthores.cli.report import tolerate_any_text
 from orthores.config.layers import Assignment, read_arguments
 from orthores.errors import InputError
 from orthores.exchange.sameness import require_function_of_checkpoint
+from orthores.residual.site import advance
 from orthores.residual.spec import short_name
 from orthores.scores import Score
 from orthores.storage.evaluations import BY_CLASS, Evaluation, Finding
@@ -49,6 +50,7 @@ def main(args: list[str]) -> int:
     subject = open_subject(options.ckpt_path, given, "features", stage_of(split))
     if checkpoint := subject.checkpoint:
         subject.task.net.load_state_dict(checkpoint.weights)
+        advance(subject.task.net, **checkpoint.progress)  # averaged weights have stale gates
         require_function_of_checkpoint(subject.task.net, checkpoint)
 
     tolerate_any_text()

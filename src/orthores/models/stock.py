@@ -115,6 +115,8 @@ def _open_branches(model: nn.Module) -> None:
 def published_memory(arch: str) -> dict[str, Any]:
     """What the pretrained model expects of the data. Its classes are WordNet ids, if it has any."""
     config = timm_config(arch.removeprefix("timm/")).to_dict()
+    if config["input_size"][1] != config["input_size"][2]:
+        raise InputError(f"{arch} was trained on images that are not square; fine-tune it first")
     subset = infer_imagenet_subset(config)
     return {
         "classes": ImageNetInfo(subset).label_names() if subset else None,
