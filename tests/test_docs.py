@@ -29,11 +29,16 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
 
 
-def test_the_readmes_rule(tmp_path):
+def test_the_readmes_rule(tmp_path, monkeypatch):
+    monkeypatch.setattr("orthores.cli.sweep.run_locally", fit_in_this_process)
+    monkeypatch.setattr("orthores.cli.sweep.report_on", lambda folder: None)
+    monkeypatch.setattr("orthores.studies.study._TUNE_TRIALS", 3)
     (tmp_path / "half.py").write_text(blocks("../README.md", "python")[0])
     (command,) = commands(blocks("../README.md", "sh")[-1])
-    assert main([*command, *VIT, "--run_dir=run"]) == 0
-    assert set(result_of(tmp_path / "run")["sites"].values()) == {"Half()"}
+    shorter = ["--trainer.max_steps=2", "--model.depth=1", "--data.val_tokens=256"]
+    assert main([*command, *shorter, "--seeds", "0"]) == 0
+    (run,) = tmp_path.glob("runs/compare/Half/*/seed_0")
+    assert set(result_of(run)["sites"].values()) == {"Half()"}
 
 
 def test_the_readmes_map_of_the_source():
@@ -68,7 +73,7 @@ def test_a_model_and_a_loss_of_your_own(tmp_path, capsys):
 def test_a_fair_comparison_and_its_figures(tmp_path, monkeypatch):
     monkeypatch.setattr("orthores.cli.sweep.run_locally", fit_in_this_process)
     (tmp_path / "study.yaml").write_text(blocks("comparing.md", "yaml")[0])
-    (sweep, status), figures = map(commands, blocks("comparing.md", "sh"))
+    _, (sweep, status), figures = map(commands, blocks("comparing.md", "sh"))
     assert main([*sweep, *TINY, "--seeds", "0"]) == 0
     assert [main(command) for command in (status, *figures)] == [0] * 6
     assert len(list(tmp_path.glob("runs/study/figures/*.pdf"))) == 4

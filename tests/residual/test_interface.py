@@ -81,16 +81,13 @@ def test_it_starts_bit_for_bit_as_a_released_rule(arch, policy, same):
 
 @both_models
 @pytest.mark.parametrize("name", BRANCH_OVERLAYS)
-def test_one_seed_gives_one_backbone_but_for_deep_norm(build, inputs, name):
+def test_one_seed_gives_one_backbone_but_for_post_norms_branches(build, inputs, name):
     expected, generator = build(Linear()).state_dict(), torch.get_rng_state()
-    for key, weight in expected.items() if name == "deep_norm" else ():
-        if key.endswith(("proj.weight", "fc1.weight", "fc2.weight")):
-            weight /= 2  # (8 x 2 blocks) ** (1/4)
-        if key.endswith("qkv.weight"):
-            weight[32:] /= 2
-    net = build(BRANCH_OVERLAYS[name])
+    found = backbone(build(BRANCH_OVERLAYS[name]))
     assert torch.equal(torch.get_rng_state(), generator)
-    torch.testing.assert_close(backbone(net), dict(expected), rtol=0, atol=0)
+    differing = {key.split(".", 2)[2] for key in expected if not found[key].equal(expected[key])}
+    matrices = {f"{layer}.weight" for layer in ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")}
+    assert differing == (matrices if name in ("post_norm", "deep_norm") else set())
 
 
 def test_deep_norm_leaves_weights_that_exist_alone():

@@ -6,6 +6,7 @@ import torch
 from scipy import stats
 
 import orthores
+from orthores.errors import InputError
 from orthores.policies import (
     Linear,
     Negative,
@@ -126,8 +127,8 @@ def test_a_switch_changes_at_its_epoch(before, after, expected):
         torch.testing.assert_close(site(X, F), expected[epoch >= 3])
 
 
-def test_training_without_advancing_warns():
-    with pytest.warns(UserWarning, match="call orthores.advance"):
+def test_running_loaded_weights_without_advancing_is_refused():
+    with pytest.raises(InputError, match="after loading weights"):
         site_under(Stochastic(0.5))(X, F)
 
 

@@ -72,6 +72,7 @@ def test_rezero_can_train_a_model_whose_branches_timm_starts_at_zero():
     assert all(site.update.alpha.grad != 0 for site in orthores.find_sites(net))
 
     stock = timm.create_model("test_resnet")
-    with pytest.warns(UserWarning, match="neither will ever train"):
-        orthores.retrofit(stock, ReZero(), torch.randn(2, 3, 32, 32))
+    images = torch.randn(2, 3, 32, 32)
+    with pytest.raises(orthores.InputError, match="neither can ever train"):
+        orthores.retrofit(stock, ReZero(), images)(images).sum().backward()
     assert not stock.layer1[0].bn2.weight.any()

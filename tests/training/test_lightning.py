@@ -164,10 +164,10 @@ def test_a_stock_trainers_checkpoint_knows_its_training_images(checkpoint, capsy
     assert f"left out of val: {count} of 719 images" in capsys.readouterr().out
 
 
-def test_a_switch_warns_when_it_runs_loaded_weights_at_no_known_epoch():
+def test_a_switch_refuses_to_run_loaded_weights_at_no_known_epoch():
     net = tiny_model("vit_nano", Switch(epoch=1)).eval()
     net.load_state_dict(net.state_dict())
-    with pytest.warns(UserWarning, match="after loading weights"):
+    with pytest.raises(InputError, match="after loading weights"):
         net(images())
 
 
