@@ -28,10 +28,11 @@ from orthores.training.compiling import compile_network
 
 CPU = torch.device("cpu")
 # The fewest steps that we found to bring each peer to a loss of 1.76, at its best rate and mode.
-PEER_RUNS = {
-    "nanochat": "--steps 450 --rate 0.03",
-    "nanogpt": "--steps 2000 --rate 5e-3 --bf16",
-}
+PEER_RUNS = [
+    ("nanochat", "--steps 520 --rate 0.045 --depth 2 --bf16"),
+    ("nanochat", "--steps 400 --rate 0.03 --bf16"),
+    ("nanogpt", "--steps 2000 --rate 5e-3 --bf16"),
+]
 
 
 def timed(*words: object) -> tuple[float, str]:
@@ -52,7 +53,7 @@ def to_a_loss(options: argparse.Namespace) -> Iterator[Row]:
             )
             loss = json.loads(Path(run, "result.json").read_text())["val_loss"]
         yield f"gpt_fast_cpu, seed {seed}", f"loss {loss:.3f} in {taken:.1f} s"
-    for peer, flags in PEER_RUNS.items():
+    for peer, flags in PEER_RUNS:
         places = getattr(options, peer), options.text
         taken, said = timed("benchmarks/peer_training.py", peer, *places, *flags.split())
         found = json.loads(said.splitlines()[-1])

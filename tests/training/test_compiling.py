@@ -156,6 +156,14 @@ def test_compile_auto_on_a_cpu(arch, steps, expected):
     assert wants_compiling(Matches(tiny_model(arch, Linear()), compile="auto"), steps) == expected
 
 
+@pytest.mark.parametrize(("limit", "expected"), [(1, "true"), (1e12, "false")])
+def test_a_run_on_a_cpu_compiles_by_its_flops(limit, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr("orthores.training.task._MIN_FLOPS_TO_COMPILE_ON_A_CPU", limit)
+    monkeypatch.setattr("orthores.training.task.compile_if_sound", lambda *_: True)
+    fit(tmp_path, *VIT, "--model.compile=auto")
+    assert f'"compiled": {expected}' in (tmp_path / "launches.json").read_text()
+
+
 @pytest.mark.parametrize("policy", [Orthogonal(), HyperConnections(mixing="sinkhorn")])
 def test_blocks_share_a_graph_and_the_loss_is_compiled(policy):
     def graphs_of(depth):

@@ -78,6 +78,7 @@ class RunRecord:
             )
         except Exception as error:  # only the stream's logging needs `inputs` to suit the network
             return [f"The FLOPs cannot be counted: {one_line(error)}"]
+        task.step_flops = flops * self.experiment.plan.global_batch // hardware.world_size
         dtype = AUTOCAST.get(hardware.precision, torch.float32)
         if flops and (peak := peak_flops(hardware.device, dtype)):
             examples = hardware.world_size * peak / flops

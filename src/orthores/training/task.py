@@ -46,6 +46,7 @@ from orthores.training.sharded import is_sharded
 
 # Compiling takes tens of seconds or more, which a short run does not win back.
 _MIN_STEPS_TO_COMPILE = 2000
+_MIN_FLOPS_TO_COMPILE_ON_A_CPU = 2.5e13  # about three minutes of one core
 PASSES = 3  # by the usual count, backward costs two forward passes and recomputing costs nothing
 
 
@@ -95,6 +96,7 @@ class Task(LightningModule):
         self.decay_policy_parameters = decay_policy_parameters
         self.wants_compile, self.compiled = compile, False
         self.seed = int(torch.initial_seed() if seed is None else seed)
+        self.step_flops: int | None = None  # on one device, where a run has counted them
         self.last_scores: dict[str, float] = {}
         self._driver, self._scorer = Driver(self, keeps_seed=seed is not None), Scorer(self)
         self._freezer = Freezer(self)
@@ -217,10 +219,12 @@ def _together(override: Callable[..., Any], ours: Callable[..., Any]) -> Callabl
 def wants_compiling(task: Task, steps: int | None) -> bool:
     if task.wants_compile != "auto":
         return task.wants_compile
-    # On a CPU, the gain for convolutions is within the noise.
-    gains_on_cpu = any(site.info.kind != "conv" for site in find_sites(task.net))
-    gains = task.device.type == "cuda" or (task.device.type == "cpu" and gains_on_cpu)
-    return gains and (steps or 0) >= _MIN_STEPS_TO_COMPILE
+    device, steps = task.device.type, steps or 0
+    if device == "cpu" and all(site.info.kind == "conv" for site in find_sites(task.net)):
+        return False  # the gain is within the noise
+    if device == "cpu" and task.step_flops:
+        return steps * task.step_flops >= _MIN_FLOPS_TO_COMPILE_ON_A_CPU
+    return device in ("cpu", "cuda") and steps >= _MIN_STEPS_TO_COMPILE
 
 
 class Driver(Callback):
