@@ -160,10 +160,12 @@ import os, pathlib
 from lightning.pytorch import Callback
 
 RUNS = []
+NEVER_CLOSED = open("notes.txt", "a")
 
 class Notes(Callback):
     def on_train_start(self, trainer, task):
         RUNS.append(os.getppid())
+        NEVER_CLOSED.write(str(task.seed))
         pathlib.Path(trainer.default_root_dir, "parents").write_text(str(RUNS))
 """
 
@@ -178,7 +180,9 @@ def test_runs_fork_from_one_worker_and_give_the_numbers_of_a_lone_fit(tmp_path, 
     first, second = (tmp_path / f"out/a/seed_{seed}" for seed in (0, 1))
     assert (first / "parents").read_text() == (second / "parents").read_text()
     assert "seed 1" in second.with_suffix(".log").read_text()
+    assert (tmp_path / "notes.txt").read_text() == "01"
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
     fit(tmp_path / "lone", *options, "--model.drop_path=0.1", "--seed_everything=1")
     assert_same_run(second, tmp_path / "lone")
 

@@ -5,6 +5,7 @@ A `Worker` imports the libraries once, and forks such a process for each run tha
 A run starts from this file's copy in its sweep's frozen code, so only that copy is imported.
 """
 
+import atexit
 import gc
 import importlib
 import json
@@ -24,7 +25,7 @@ from pathlib import Path
 
 _STATUS_PIPE = "ORTHORES_STATUS_PIPE"  # the descriptor on which a worker says how each run ended
 # The command, and what it would go on to import in each run.
-_PRELOADED = ("orthores.cli.fit",)
+_PRELOADED = ("orthores.cli.fit", "jsonargparse")
 
 
 def start(
@@ -140,6 +141,15 @@ def _forks_can_use_gpus() -> bool:
     return trial.exitcode == 0
 
 
+def _end_quickly(returned: list[int], preloaded: set[str]) -> None:
+    """The last step at exit. Taking the libraries apart would last longer than a run's start."""
+    if returned:
+        for name in sys.modules.keys() - preloaded:  # so that files which they hold are closed
+            getattr(sys.modules[name], "__dict__", {}).clear()
+        gc.collect()
+        os._exit(returned[0])
+
+
 class _FrozenFinder:
     """Has each module of the frozen code read from its copy."""
 
@@ -160,9 +170,14 @@ if __name__ in ("__main__", "__mp_main__"):  # the second is a loader's worker t
 
 if __name__ == "__main__":
     sys.path.insert(0, os.getcwd())  # noqa: PTH109
+    returned: list[int] = []
     if _STATUS_PIPE in os.environ:
+        preloaded: set[str] = set()
+        atexit.register(_end_quickly, returned, preloaded)  # before all others, so that it is last
         _serve(int(os.environ.pop(_STATUS_PIPE)))
+        preloaded.update(sys.modules)
     if "ORTHORES_PARENT_PID" not in os.environ:  # a run's further ranks follow its first
         threading.Thread(target=_stop_at_the_end_of, args=[os.dup(0)], daemon=True).start()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # or a prompt would wait for ever
-    sys.exit(importlib.import_module("orthores.cli").main())
+    returned.append(importlib.import_module("orthores.cli").main())
+    sys.exit(returned[0])
