@@ -95,8 +95,17 @@ class Freezes(ImageClassifier):
         if what == "gains":
             for norm in (m for m in self.net.modules() if isinstance(m, nn.BatchNorm2d)):
                 norm.requires_grad_(False)
-        if what == "nothing":  # as from_pretrained leaves a body
+        if what in ("nothing", "at first"):  # as from_pretrained leaves a body
             self.net.blocks.eval()
+        self.what = what
+        if what == "at first":
+            self.net.blocks.requires_grad_(False)
+
+    def on_train_epoch_start(self):
+        if self.what == "at first":
+            self.net.blocks.requires_grad_(True)
+        if self.what == "statistics":
+            self.net.eval()
 
 
 @pytest.mark.parametrize(
@@ -104,6 +113,8 @@ class Freezes(ImageClassifier):
     [
         (["--task.what=nothing"], 8),
         (["--task.what=gains"], 8),
+        (["--task.what=at first"], 8),
+        (["--task.what=statistics"], 0),
         (["--task.what=body"], 0),
         (["--task.what=nothing", "--groups.body={match: [stem.*, blocks.*], lr: 0}"], 0),
     ],

@@ -143,7 +143,8 @@ def probes_figure(arms: Mapping[str, Sequence[Values]]) -> Figure:
         values = [value for table in tables for value in table.stack().dropna()]
         limits = {"vmin": min([0, *values]), "vmax": max(values, default=1)}
         for axes, table in zip(column, tables, strict=True):
-            picture = axes.imshow(table.to_numpy(float), **limits) if table.size else None
+            entries = table.to_numpy(float)
+            picture = axes.imshow(entries, aspect="auto", **limits) if table.size else None
             unit = "site" if probe == "angle_to" else "block"
             axes.set(xlabel=f"Later {unit}", ylabel=f"Earlier {unit}")
             axes.locator_params(integer=True)

@@ -32,7 +32,7 @@ class Freezer(Callback):
         for name, value in resumed.get("switched", {}).items():
             path, _, attribute = name.rpartition(".")
             setattr(owners[path], attribute, value)
-        _wake(self.task.net, self._still(trainer))
+        self._asleep = _wake(self.task.net, self._still(trainer))
         for optimizer, groups in zip(trainer.optimizers, resumed.get("groups", []), strict=False):
             if len(groups) > len(optimizer.param_groups):  # the stored state fills in their options
                 optimizer.param_groups = [
@@ -98,7 +98,7 @@ class Freezer(Callback):
     def _settle_modes(self, still: set[nn.Parameter]) -> None:
         for norm in self._held:
             norm.train()
-        _wake(self.task.net, still)
+        self._asleep = [body for asleep in self._asleep for body in _wake(asleep, still)]
         self._held = [norm for norm in _frozen_norms(self.task.net, still) if norm.training]
 
     # Lightning stores neither what is frozen nor the groups that an optimizer has gained.
@@ -144,12 +144,16 @@ def _parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _wake(module: nn.Module, still: set[nn.Parameter]) -> None:
-    """Pretrained bodies come in eval mode. A single layer in that mode is meant to be in it."""
-    if not module.training and any(module.children()) and not still.issuperset(module.parameters()):
+def _wake(module: nn.Module, still: set[nn.Parameter]) -> list[nn.Module]:
+    """Pretrained bodies come in eval mode. Returns those that stay in it, since they are frozen.
+
+    A single layer in that mode is meant to be in it, and so is what a hook puts there later.
+    """
+    if not module.training and any(module.children()):
+        if still.issuperset(module.parameters()):
+            return [module]
         module.train()
-    for child in module.children():
-        _wake(child, still)
+    return [body for child in module.children() for body in _wake(child, still)]
 
 
 def _frozen_norms(net: nn.Module, still: set[nn.Parameter]) -> Iterator[nn.Module]:
