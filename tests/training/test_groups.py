@@ -12,7 +12,7 @@ import yaml
 from lightning.pytorch import LightningModule, Trainer
 from timm.optim import param_groups_layer_decay
 from torch import nn
-from torch.optim import SGD, AdamW, Muon
+from torch.optim import SGD, AdamW
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 
@@ -21,6 +21,7 @@ from orthores.config.reading import shipped_configs
 from orthores.errors import InputError
 from orthores.policies import HyperConnections, Orthogonal, ReZero, SiteInfo
 from orthores.retrofitting.values import ORDER_ATTRIBUTE
+from orthores.training import Muon
 from orthores.training.groups import groups_from_config
 from orthores.training.optimization import (
     build_optimizer,
@@ -70,7 +71,7 @@ def assert_same_weights(net, other):
 
 
 def trained_apart(steps, clip=None):
-    """Muon and AdamW as torch's own objects, at a rate that halves after two steps."""
+    """Muon and AdamW as objects of their own, at a rate that halves after two steps."""
     net = vit()
     hidden = [p for p in net.blocks.parameters() if p.ndim == 2]
     rest = [p for p in net.parameters() if p not in set(hidden)]
