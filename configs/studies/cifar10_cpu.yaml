@@ -1,13 +1,20 @@
 # python train.py sweep configs/studies/cifar10_cpu.yaml --out runs/cifar10_cpu --jobs 2
-# Figure 3 at CPU scale. The paper names AdamW and the authors' code uses Adam, so both run. 12 runs.
-title: A small ViT on CIFAR-10
-summary: best5  # the paper's score
-base: ../cifar10_cpu.yaml
+# The paper's claim and its Figure 3 at CPU scale. Both recipes get the same size, images and length.
+title: Both rules in a small ViT on CIFAR-10
+settings:
+  model.depth: 6
+  optimizer.lr: 2e-3  # where each search starts
+  data.holdout: 0.1  # so that the test images choose nothing
+  data.augment.crop: pad
+  stream.every_n_steps: 25
+  trainer.max_epochs: 5
 grid:
-  optimizer:
-    adamw: {optimizer: torch.optim.AdamW}
-    adam: {optimizer: torch.optim.Adam}
+  recipe:
+    paper: {base: ../cifar10_cpu.yaml}
+    strong: {base: ../recipes/vit_fast_cifar10.yaml}
+tune: {optimizer.lr: auto}
 arms:
   linear: {model.policy: Linear}
   orthogonal: {model.policy: Orthogonal}
-seeds: [0, 1, 2]
+seeds: [0, 1, 2, 3, 4]
+test: true
