@@ -3,6 +3,7 @@
 title: Both rules in a small ViT on CIFAR-10
 settings:
   model.depth: 6
+  model.compile: true  # the runs share one compilation
   optimizer.lr: 2e-3  # where each search starts
   data.holdout: 0.1  # so that the test images choose nothing
   data.augment.crop: pad

@@ -15,7 +15,7 @@ from tests.commands import ROOT
 
 # Runs, and the rows of published.csv that the study's arms must be recognised as.
 STUDIES = {
-    "cifar10_cpu": (12, None),
+    "cifar10_cpu": (12, None),  # its first tuning runs
     "curves": (10, "main"),
     "dynamics": (10, "main"),
     "epsilon": (30, "main"),
