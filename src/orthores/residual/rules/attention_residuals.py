@@ -11,7 +11,7 @@ from orthores.residual.rules.basic import Linear, is_plain_sum
 from orthores.residual.rules.shared import inverse_rms, widened, without_autocast
 from orthores.residual.update import Layer, Update, build_inner
 
-Sources = tuple[Tensor, ...]
+History = tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,11 @@ class AttentionResiduals(Policy):
 
 
 class _AttentionUpdate(Update):
-    """The state is the embedding and then each group's sum, of which the last may be unfinished."""
+    """The sources are the embedding and each group's sum, of which the last may be unfinished.
+
+    The state is the factors that norm the sources, in one tensor, and then the sources. Every
+    later site needs a source's factor, so it is computed once.
+    """
 
     def __init__(self, site: SiteInfo, policy: AttentionResiduals) -> None:
         super().__init__()
@@ -50,48 +54,59 @@ class _AttentionUpdate(Update):
     def carries(self) -> str:
         return f"earlier outputs in groups of {self.group_size}"
 
-    def enter(self, x: Tensor) -> Sources:
-        return (x,)
+    def enter(self, x: Tensor) -> History:
+        return _norm_factor(x), x
 
-    def stream(self, state: Sources) -> Tensor:
-        return sum(state[1:], state[0])
+    def stream(self, state: History) -> Tensor:
+        _, embedding, *outputs = state
+        return sum(outputs, embedding)
 
-    def forward(self, state: Sources, norm: Layer, branch: Layer) -> Sources:
+    def forward(self, state: History, norm: Layer, branch: Layer) -> History:
         x = _mix(state, self.query)
         f = branch(norm(x))
         new = f.to(x.dtype) if is_plain_sum(self.inner) else self.inner(x, f) - x
-        return (*state, new) if self.opens_group else (*state[:-1], state[-1] + new)
+        factors, *sources = state
+        if not self.opens_group:
+            factors, new = factors[:-1], sources.pop() + new
+        return torch.cat([factors, _norm_factor(new)]), *sources, new
 
-    def leave(self, state: Sources) -> Tensor:
+    def leave(self, state: History) -> Tensor:
         return _mix(state, self.head_query)
 
-    def readings(self, state: Sources) -> dict[str, Tensor]:
+    def readings(self, state: History) -> dict[str, Tensor]:
         return {"read": _weights(state, self.query).movedim(0, -1)}
 
-    def head_readings(self, state: Sources) -> dict[str, Tensor]:
+    def head_readings(self, state: History) -> dict[str, Tensor]:
         return {"head": _weights(state, self.head_query).movedim(0, -1)}
 
 
-def _weights(sources: Sources, query: Tensor | None) -> Tensor:
-    """`[sources, batch, tokens]`."""
+def _norm_factor(source: Tensor) -> Tensor:
+    """The shape is `[1, batch, tokens]`."""
+    return inverse_rms(source).movedim(-1, 0)
+
+
+def _weights(state: History, query: Tensor | None) -> Tensor:
+    """The shape is `[sources, batch, tokens]`."""
+    factors, *sources = state
     if query is None:
-        return torch.ones_like(sources[0][None, ..., 0])
+        return torch.ones_like(factors)
     with without_autocast(query):
-        logits = [_dot(v, query) * inverse_rms(v)[..., 0] for v in map(widened, sources)]
-        return torch.stack(logits).softmax(0)
+        products = torch.stack([_dot(widened(source), query) for source in sources])
+        return (products * factors).softmax(0)
 
 
 def _dot(source: Tensor, query: Tensor) -> Tensor:
-    # The compiler fuses a sum with the norm, which reads the same source, but no matrix product.
+    # The compiler fuses a sum into the operations around it, but no matrix product.
     query = query.to(source.dtype)
     return (source * query).sum(-1) if torch.compiler.is_compiling() else source @ query
 
 
-def _mix(sources: Sources, query: Tensor | None) -> Tensor:
+def _mix(state: History, query: Tensor | None) -> Tensor:
+    _, *sources = state
     if query is None:
         return sources[0]
     # Source by source: a stack of them at each site would make memory grow with depth squared.
-    first, *others = _weights(sources, query).unsqueeze(-1).unbind()
+    first, *others = _weights(state, query).unsqueeze(-1).unbind()
     mix = first * sources[0]
     for weight, source in zip(others, sources[1:], strict=True):
         mix = torch.addcmul(mix, weight, source)
