@@ -89,6 +89,16 @@ def test_it_starts_from_the_best_listed_value_and_stays_within_an_options_range(
     assert tried(arm) == [(0.001, 0.4), (0.01, 0.4), (0.01, 0.2), (0.01, 0.8)]
 
 
+def test_an_arm_may_say_where_its_own_search_starts(bench, capsys):
+    arm = "model.width: 1, optimizer.lr: 0.02"
+    bench.study.write_text(f"arms: {{a: {{{arm}, tune: {{optimizer.lr: auto}}}}}}")
+    assert bench.sweep() == 0
+    (searching,) = read_comparison(bench.out).groups[0].arms
+    assert tried(searching) == [(0.02,), (0.01,), (0.04,), (0.005,)]
+    bench.study.write_text(f"tune: {{optimizer.lr: auto}}\narms: {{a: {{{arm}}}}}")
+    assert "would overrule" in refusal(capsys, "sweep", bench.study, "--out", bench.out)
+
+
 def test_an_option_without_a_positive_value_is_refused(bench, capsys):
     bench.study.write_text("tune: {layer_decay: auto}\narms: {a: {model.width: 1}}")
     assert "the option is not set" in refusal(capsys, "sweep", bench.study, "--out", bench.out)

@@ -37,7 +37,10 @@ def refuse_tuned_names(point: dict[str, Choice], tune: dict[str, list[Choice]], 
     for option, values in tune.items():
         value = values[0] if values else Choice("", (), {option: 1})
         for choice in point.values():
-            if undone := [key for key in choice.settings if _is_undone(key, value)]:
+            if not values and option in choice.tune:
+                continue  # an arm that asks for a search may also say where it starts
+            undone = [key for key in choice.settings if _is_undone(key, value)]
+            if undone:
                 raise InputError(
                     f"{path}: tune.{option} would overrule the {undone[0]} of {choice.name}; "
                     "give it in only one place"
