@@ -1,14 +1,16 @@
 """Whole training steps: forward and backward."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import timm
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional
 
 import orthores
 from benchmarks.timing import Row, compare, run_from_command_line
+from orthores.models.rule_cost import saved_bytes
 from orthores.policies import Linear, Orthogonal, Policy
 from orthores.residual.site import has_sites
 from orthores.runs.hardware import best_precision
@@ -46,25 +48,11 @@ def step(
     return work
 
 
-def saved_bytes(net: nn.Module, images: Tensor) -> int:
-    """The size of the distinct storages that autograd keeps, parameters aside."""
-    storages = {}
-
-    @torch.compiler.disable
-    def note(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        net(images)
-    parameters = {parameter.untyped_storage().data_ptr() for parameter in net.parameters()}
-    return sum(size for address, size in storages.items() if address not in parameters)
-
-
 def memory(device: torch.device) -> Iterator[Row]:
     images = torch.randn(64, 3, 32, 32, device=device)
     for arch in "vit_s", "resnetv2_18":
-        sizes = [saved_bytes(ours(arch, p).to(device), images) for p in (Orthogonal(), Linear())]
+        nets = [ours(arch, policy).to(device) for policy in (Orthogonal(), Linear())]
+        sizes = [saved_bytes(net, partial(net, images)) for net in nets]
         yield f"{arch} bytes saved for backward, over linear", f"{sizes[0] / sizes[1]:.3f}x"
 
 

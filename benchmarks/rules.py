@@ -9,13 +9,11 @@ from torch._inductor.utils import fresh_cache
 from torch.nn import functional
 
 import orthores
-from benchmarks.models import saved_bytes
 from benchmarks.timing import Row, compare, run_from_command_line, seconds
 from orthores.config.layers import read_files
 from orthores.config.reading import shipped_configs
+from orthores.models.rule_cost import saved_bytes
 from orthores.policies import (
-    AttentionResiduals,
-    GramSchmidt,
     HyperConnections,
     Linear,
     Orthogonal,
@@ -56,30 +54,19 @@ def _size(net: nn.Module) -> int:
     return sum(parameter.numel() for parameter in net.parameters() if parameter.requires_grad)
 
 
+def _saved(net: nn.Module, ids: Tensor) -> int:
+    return saved_bytes(net, partial(net, ids))
+
+
 def eager(device: torch.device) -> Iterator[Row]:
     linear, ids = gpt(Linear(), device), token_ids(device)
     for name, policy in overlays():
         net = gpt(policy, device)
         time = compare(step(net, ids), step(linear, ids), device=device, rounds=10)
-        memory, size = saved_bytes(net, ids) / saved_bytes(linear, ids), _size(net) / _size(linear)
+        memory, size = _saved(net, ids) / _saved(linear, ids), _size(net) / _size(linear)
         yield (
             f"{_ARCH} under {name}, eager, {_BATCH} x {_CONTEXT} tokens, over linear",
             f"time {time}, bytes saved for backward {memory:.3f}x, parameters {size:.3f}x",
-        )
-
-
-def shakespeare(device: torch.device) -> Iterator[Row]:
-    """The arms of configs/studies/rules_cpu.yaml, at that study's size."""
-    mhc = partial(HyperConnections, mixing="sinkhorn")
-    build = partial(orthores.create_model, "gpt_nano", vocab_size=65, context=64)
-    linear, ids = build(policy=Linear()).to(device), torch.randint(65, (12, 64), device=device)
-    for policy in Orthogonal(), GramSchmidt(), mhc(), mhc(inner=Orthogonal()), AttentionResiduals():
-        net = build(policy=policy).to(device)
-        time = compare(step(net, ids), step(linear, ids), device=device, rounds=20)
-        memory = saved_bytes(net, ids) / saved_bytes(linear, ids)
-        yield (
-            f"gpt_nano under {policy}, eager, 12 x 64 tokens, over linear",
-            f"time {time}, bytes saved for backward {memory:.3f}x",
         )
 
 
@@ -89,7 +76,7 @@ def compiled(device: torch.device) -> Iterator[Row]:
     for name in "orthogonal", "mhc", "identity_hyper_connections", "attention_residuals_block":
         compile_network(net := gpt(rules[name], device))
         time = compare(step(net, ids), step(linear, ids), device=device, rounds=30)
-        memory = saved_bytes(net, ids) / saved_bytes(linear, ids)
+        memory = _saved(net, ids) / _saved(linear, ids)
         yield (
             f"{_ARCH} under {name}, compiled, {_BATCH} x {_CONTEXT} tokens, over linear",
             f"time {time}, bytes saved for backward {memory:.3f}x",
@@ -116,4 +103,4 @@ def compiling(device: torch.device) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    run_from_command_line(eager, shakespeare, compiled, compiling)
+    run_from_command_line(eager, compiled, compiling)

@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from torch import nn
 
 import orthores
 from orthores.models.cost import forward_flops, gamma
+from orthores.models.rule_cost import saved_bytes
 from orthores.policies import Linear, Orthogonal
 from tests.tiny import OVERLAYS, SHAPES, images, logits_and_gradients, tiny_model
 
@@ -141,10 +143,9 @@ def test_the_probe_sees_inside_a_model_that_has_run_compiled():
 
 
 def test_the_orthogonal_vit_keeps_no_more_for_backward():
-    from benchmarks.models import saved_bytes
-
     nets = [tiny_model("vit_nano", policy, width=384) for policy in (Orthogonal(), Linear())]
-    assert saved_bytes(nets[0], images()) <= 1.01 * saved_bytes(nets[1], images())
+    orthogonal, linear = (saved_bytes(net, partial(net, images())) for net in nets)
+    assert 0 < orthogonal <= 1.01 * linear
 
 
 @pytest.mark.parametrize("policy", [Linear(), Orthogonal("global")])

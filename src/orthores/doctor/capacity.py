@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from orthores.doctor.findings import Finding
 from orthores.doctor.speed import batches, loss_of
+from orthores.models.rule_cost import saved_bytes
 from orthores.residual.site import advance
 from orthores.runs.experiment import Experiment
 from orthores.runs.failures import is_out_of_memory
@@ -34,7 +36,8 @@ def measure_capacity(experiment: Experiment) -> list[Finding]:
     if device.type != "cuda":  # the system would kill a process that tried too much
         if (memory := _host_memory()) is None:
             return [Finding(_NAME, "skipped", "this system does not say how much memory it has")]
-        an_example = (_kept_bytes(loss_at, 4) - _kept_bytes(loss_at, 2)) // 2
+        two, four = (saved_bytes(task, partial(loss_at, size)) for size in (2, 4))
+        an_example = (four - two) // 2
         size = largest_that(lambda n: n * an_example <= memory / 2)
         text = f"about {size:,}, whose activations would fill half of {memory / 2**30:.0f} GiB"
         return [Finding(_NAME, "measured", text, {"device_batch": size})]
@@ -75,19 +78,6 @@ def _resized(batch: Any, size: int) -> Any:
     return apply_to_collection(
         batch, Tensor, lambda rows: rows[torch.arange(size, device=rows.device) % len(rows)]
     )
-
-
-def _kept_bytes(loss_at: Callable[[int], Tensor], size: int) -> int:
-    """What a forward pass keeps for its backward pass."""
-    storages = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        loss_at(size)
-    return sum(storage.nbytes() for storage in storages.values())
 
 
 def _host_memory() -> int | None:

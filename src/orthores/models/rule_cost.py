@@ -2,6 +2,8 @@
 
 import statistics
 import time
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 from orthores.models.factory import create_model
 from orthores.residual.policy import Policy
 from orthores.residual.rules.basic import Linear
-from orthores.residual.site import advance
+from orthores.residual.site import advance_to_the_end
 
 _ROUNDS = 9
 
@@ -22,9 +24,9 @@ def relative_cost(policy: Policy, depth: int) -> tuple[float, float]:
             create_model("vit_nano", num_classes=10, depth=depth, policy=one)
             for one in (policy, Linear())
         ]
-        for net in nets:  # late, when a rule that depends on time has arrived
-            advance(net, step=10**9, epoch=10**9, total_steps=10**9 + 1, steps_per_epoch=1)
-        kept, linear_kept = (_kept_bytes(net, images) for net in nets)
+        for net in nets:
+            advance_to_the_end(net)
+        kept, linear_kept = (saved_bytes(net, partial(net, images)) for net in nets)
         # In pairs, so that other work on the machine slows both alike.
         ratios = [_seconds(nets[0], images) / _seconds(nets[1], images) for _ in range(_ROUNDS)]
     return statistics.median(ratios), kept / linear_kept
@@ -36,14 +38,17 @@ def _seconds(net: nn.Module, images: Tensor) -> float:
     return time.perf_counter() - start
 
 
-def _kept_bytes(net: nn.Module, images: Tensor) -> int:
-    sizes = {}
+def saved_bytes(net: nn.Module, forward: Callable[[], object]) -> int:
+    """Count the bytes that `forward` keeps for backward, without the network's parameters."""
+    storages = {}
 
+    @torch.compiler.disable
     def note(tensor: Tensor) -> Tensor:
-        storage = tensor.untyped_storage()
-        sizes[storage.data_ptr()] = storage.nbytes()
-        return tensor
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        net(images).sum().backward()
-    return sum(sizes.values())
+        forward()
+    for parameter in net.parameters():
+        storages.pop(parameter.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in storages.values())

@@ -107,6 +107,12 @@ def advance(
             part.advance(progress)
 
 
+def advance_to_the_end(model: nn.Module) -> None:
+    """Put step-dependent rules beyond every switch and fade."""
+    far = 10**9
+    advance(model, step=far, epoch=far, total_steps=far + 1, steps_per_epoch=1)
+
+
 def site_rules(model: nn.Module) -> dict[str, str]:
     """The rule that each site resolved to, as text."""
     return {site.info.name: _rule_text(site.policy, site.info) for site in find_sites(model)}

@@ -23,14 +23,13 @@ from torch import Tensor, nn
 from orthores.compat import allow_recompiling, as_under_ddp
 from orthores.errors import InputError, one_line
 from orthores.residual.policy import timed_parts
-from orthores.residual.site import advance, find_sites, policy_parameters
+from orthores.residual.site import advance_to_the_end, find_sites, policy_parameters
 from orthores.seeds import fixed_randomness, seed_global_generators
 from orthores.training.groups import find_blocks
 from orthores.training.sharded import borrowed, is_sharded, local
 
 Gradients = dict[str, Tensor]
 
-_FAR_FUTURE = 10**9  # beyond every switch
 _FEW_ENTRIES = 64
 # For 32 and for 16 bits: about the rounding of a number, and an error that is always allowed.
 _ROUNDING, _TOLERANCE = {32: 1e-6, 16: 2e-3}, {32: 0.01, 16: 0.05}
@@ -143,8 +142,7 @@ class _Trial:
         twin: Any = copy.deepcopy(self.task, memo)
         twin.trainer, twin.log = self.task.trainer, lambda *args, **kwargs: None
         if self.late:
-            length = {"total_steps": _FAR_FUTURE + 1, "steps_per_epoch": 1}
-            advance(twin.net, step=_FAR_FUTURE, epoch=_FAR_FUTURE, **length)
+            advance_to_the_end(twin.net)
         of_rules = set(policy_parameters(twin.net).values())
         seed_global_generators("trial weights", device=twin.device)
         for parameter in filter(lambda p: p.requires_grad, twin.parameters()):
