@@ -185,7 +185,7 @@ def test_a_stored_test_of_the_validation_split_is_not_reported(home):
         Evaluation.of(last(home / "run"), "test", [name]).keep([Finding(name, {}, scores, values)])
     comparison = read_comparison(home / "run")
     assert {row["Set"] for row in held_out_table(comparison).rows} == {"other"}
-    assert "scored validation" in " ".join(comparison.all_warnings())
+    assert "used the validation split" in " ".join(comparison.all_warnings())
 
 
 # Text.

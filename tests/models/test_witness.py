@@ -29,7 +29,7 @@ def test_a_checkpoint_loads_until_its_function_changes(name, tmp_path, monkeypat
     for path in (tmp_path / "checkpoints").glob("*.ckpt"):
         orthores.load(path)
     halve_each_update(monkeypatch)
-    with pytest.raises(InputError, match="no longer computes"):
+    with pytest.raises(InputError, match="no longer the one"):
         orthores.load(last(tmp_path))
 
 
@@ -37,5 +37,5 @@ def test_a_checkpoint_loads_until_its_function_changes(name, tmp_path, monkeypat
 def test_a_stored_witness_holds(stored, monkeypatch):
     orthores.load(ROOT / "tests/samples" / stored)
     halve_each_update(monkeypatch)
-    with pytest.raises(InputError, match="no longer computes"):
+    with pytest.raises(InputError, match="no longer the one"):
         orthores.load(ROOT / "tests/samples" / stored)

@@ -164,3 +164,10 @@ def test_the_report_of_deep_models_has_them_even_at_unequal_depths(tmp_path):
         write_run(tmp_path / policy, policy, sites=[f"blocks.{b}.conv" for b in range(depth)])
     figures = {path.stem for path in write_report(tmp_path).parent.glob("*.pdf")}
     assert {"differences", "depth", "heatmap"} <= figures
+
+
+def test_the_caption_names_the_setting_and_the_figure_does_not(tmp_path):
+    write_run(tmp_path / "a"), write_run(tmp_path / "b", settings={"data.name": "cifar10"})
+    figure = draw_figure(tmp_path, "time", setting="vit_nano/cifar10")
+    assert figure.get_label().endswith("The setting is vit_nano/cifar10.")
+    assert not figure.legends[0].get_title().get_text()

@@ -1,5 +1,6 @@
 """A verdict says only what the runs support, in the page, verdict.json and Python alike."""
 
+import itertools
 import json
 import re
 
@@ -12,6 +13,7 @@ from orthores import InputError, load_runs
 from orthores.cli import main
 from orthores.reports import draw_figure, write_report
 from orthores.reports.discovery import read_comparison
+from orthores.reports.style import BLUE, RED
 from orthores.reports.verdict import verdicts
 from orthores.storage.run_folder import RunFolder
 from tests.commands import VIT, fit, last, output
@@ -148,3 +150,19 @@ def test_a_table_and_a_figure_show_the_test_split(tmp_path, capsys):
     figure = draw_figure(tmp_path, "differences", split="test", score="loss")
     gap = tested["Orthogonal"] - tested["Linear"]
     assert figure.axes[0].lines[-1].get_xdata()[0] == pytest.approx(gap, abs=1e-5)
+
+
+def test_seven_arms_keep_the_papers_colours_and_their_intervals_stand_apart(tmp_path):
+    entries, policies = [], ["Linear", "Orthogonal", *(f"Rule{index}" for index in range(5))]
+    for depth, (gain, policy), seed in itertools.product([2, 4], enumerate(policies), [0, 1]):
+        folder, score = f"depth={depth}/{policy}/{seed}", 50 + gain * (1 + seed)
+        write_run(tmp_path / folder, policy, seed, score, settings={"model.depth": depth})
+        entries.append((folder, f"depth={depth}", policy, seed))
+    write_manifest(tmp_path, "t", entries)
+    figure = draw_figure(tmp_path, "grid", against="model.depth")
+    colours = [line.get_color() for line in figure.legends[0].get_lines()]
+    assert colours[:2] == [RED, BLUE] and len(set(colours)) == 7
+    bars = [line for line in figure.axes[1].lines if list(line.get_xdata()) == [4, 4]]
+    assert len({bar.get_transform().transform((4, 0))[0] for bar in bars}) == 6
+    low, high = figure.axes[1].get_ylim()
+    assert all(low < end < high for bar in bars for end in bar.get_ydata())

@@ -284,7 +284,7 @@ def test_an_epoch_and_a_step_are_compared_once_the_run_has_a_length():
 
 
 def test_a_fade_that_outlasts_the_run_warns():
-    with pytest.warns(UserWarning, match="ends before its gate arrives"):
+    with pytest.warns(UserWarning, match="ends before the fade is complete"):
         restart_steps(Fade(steps=45), RunLength.within(5, 9, -1))
 
 

@@ -299,7 +299,7 @@ def test_a_weight_read_outside_its_layer_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("flag", "cause"),
     [
-        ("--optimizer=Adafactor", "with Adafactor, whose step on shards"),
+        ("--optimizer=Adafactor", "with Adafactor, which may update shards"),
         ("--trainer.callbacks=lightning.pytorch.callbacks.WeightAveraging", "a whole copy"),
     ],
 )

@@ -251,7 +251,7 @@ def test_intervals_are_corrected_for_the_number_of_comparisons(tmp_path, others)
     expected = stats.ttest_rel(scores[1], scores[0]).confidence_interval(1 - 0.05 / others)
     found = table.rows[1]["Δ score"].parts
     assert (found["low"], found["high"]) == pytest.approx(tuple(expected))
-    said = "4 comparisons with one baseline (Bonferroni): each is a 98.75% interval"
+    said = "4 comparisons with one baseline (Bonferroni). Each is a 98.75% interval"
     assert (said in table.caption) == (others == 4)
 
 

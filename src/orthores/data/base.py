@@ -309,8 +309,9 @@ def splits_of(stage: str) -> list[str]:
 
 def no_test_split(origin: object) -> InputError:
     return InputError(
-        f"{origin}: has no test split but the one that validates, and that chooses the checkpoint; "
-        "add a test split, or train with --data.holdout 0.1 to keep this one unseen"
+        f"{origin}: has no test split of its own, and the validation split has chosen the "
+        "checkpoint; add a test split, or train with --data.holdout 0.1 to keep the validation "
+        "split unseen"
     )
 
 

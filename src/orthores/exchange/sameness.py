@@ -54,7 +54,7 @@ def _fault(witness: Witness, net: nn.Module) -> str:
                 update.batch_dim = 0
             departure = departure_from(witness, net)
     except Exception as error:
-        return f"it fails on an input that it took then ({one_line(error)})"
+        return f"it fails on an input that it used to accept ({one_line(error)})"
     return f"its output for a stored input is off by {departure:.2%}" if departure else ""
 
 
@@ -65,7 +65,7 @@ def _refuse(
     own = users_source(net)
     if fault:
         edited = edited_modules(trained, own).keys() - {UNKNOWN_CODE}
-        cause = f"the network no longer computes what these weights were trained in: {fault}"
+        cause = f"the network is no longer the one that these weights were trained in: {fault}"
     else:
         edited = set(own.edits_since(trained))
         cause = "these weights hold no record of what they computed, so their code must be the same"

@@ -348,9 +348,9 @@ def compare(group: Group, arm: Arm, score: Score | None) -> Difference | str:
             return f"{one.name} has no {score.label}"
     assert score is not None
     if differences := _unplanned(group, arm, baseline):
-        return f"beyond what is varied, {'; '.join(differences)}"
+        return f"apart from what the study varies, {'; '.join(differences)}"
     if not may_pair(arm.example, baseline.example, score):
-        return f"its {score.label} is of other examples or tokens"
+        return f"its {score.label} was measured on other examples or tokens"
     key = score.summary_key
     found = paired_difference(arm.values(key), baseline.values(key), group.comparisons)
     return found or "no seed has finished under both"

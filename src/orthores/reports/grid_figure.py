@@ -4,17 +4,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.transforms import ScaledTranslation
 
 from orthores.errors import InputError
 from orthores.reports import style
 from orthores.reports.comparison import Arm, Difference, Group, compare, deciding_scores
 from orthores.reports.score_tables import difference_note, not_counted
-from orthores.reports.style import Plot, Sheet
+from orthores.reports.style import Look, Plot, Sheet
 from orthores.reports.table import score_note
 from orthores.scores import Score
 
 _SIDE_BY_SIDE_INCHES = 5
 _LOG_FROM_RATIO = 20
+_SPREAD_INCHES = 0.2
 
 _Point = tuple[float, Group, Arm]
 
@@ -78,11 +81,10 @@ def grid_figure(
         grid.flat[0].plot(x, [np.mean(v) if v else np.nan for v in seeds], **look.options())
         for at, values in zip(x, seeds, strict=True):
             grid.flat[0].plot([at] * len(values), values, ".", color=look.colour, alpha=0.4, ms=3)
-        found = [(at, gap) for at, _, arm in line if isinstance(gap := gaps[id(arm)], Difference)]
-        if found:
-            grid.flat[1].plot([at for at, _ in found], [g.mean for _, g in found], **look.options())
-        for at, gap in found:
-            grid.flat[1].plot([at] * 2, gap.interval or [gap.mean] * 2, color=look.colour)
+        found = {at: gaps[id(arm)] for at, _, arm in line}
+        differences = {at: gap for at, gap in found.items() if isinstance(gap, Difference)}
+        if differences:
+            _draw_differences(grid.flat[1], differences, look)
     grid.flat[0].set_ylabel(style.score_axis(score, groups[0].scored_on))
     ticks = sorted({x for x, _, _ in every})
     for axes in grid.flat:
@@ -100,3 +102,13 @@ def grid_figure(
     lacking = [f"{g.label(arm)} ({not_counted(arm)})" for _, g, arm in every if not_counted(arm)]
     caption += f" Not counted: {', '.join(lacking)}." if lacking else ""
     return Plot(name, f"Score against {style.option_name(key).lower()}", caption, figure)
+
+
+def _draw_differences(axes: Axes, gaps: dict[float, Difference], look: Look) -> None:
+    """Each arm is moved a little to one side, so that no interval hides another."""
+    lines = axes.plot(list(gaps), [gap.mean for gap in gaps.values()], **look.options())
+    for at, gap in gaps.items():
+        lines += axes.plot([at] * 2, gap.interval or [gap.mean] * 2, color=look.colour)
+    shift = ScaledTranslation((look.offset - 0.5) * _SPREAD_INCHES, 0, axes.figure.dpi_scale_trans)
+    for line in lines:  # after plotting, or the axes' limits would not follow the lines
+        line.set_transform(axes.transData + shift)

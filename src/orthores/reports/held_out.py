@@ -60,7 +60,7 @@ def _findings(run: StoredRun) -> dict[_Set, Finding]:
             continue
         for finding in evaluation["findings"]:
             if _repeats_a_validation(finding, run):
-                run.problems.add(f"{run.folder}: its test is left out, as it scored validation")
+                run.problems.add(f"{run.folder}: its test used the validation split; left out")
             else:
                 found[names.get(words, finding.name), evaluation["checkpoint"]] = finding
     return found
@@ -125,7 +125,7 @@ def on_split(comparison: Comparison, split: str) -> Comparison:
 def held_out_table(comparison: Comparison) -> Table:
     rows = _rows(comparison, by_class=False)
     caption = (
-        "What test, features and lm-eval found for the runs' checkpoints. Mean ± standard "
+        "These scores come from the commands test, features and lm-eval. Mean ± standard "
         f"deviation over the runs that were scored. {difference_note(comparison.groups)}"
     )
     if any(row["Set"] == _MEAN for row in rows):

@@ -137,14 +137,15 @@ def ladder_table(name: str, ladder: Ladder, score: Score) -> Table:
         )
         rows.append(row)
     caption = (
-        f"The baseline needs so many times the arm's compute for the same {score.label}, at the "
-        "lowest that both laws reach within their rungs. A law is of the FLOPs, C, and the misfit "
-        "is the most by which one misses a rung's mean. Only the rungs on which both arms have "
-        "finished seeds, and none that diverged, are used."
+        "An advantage of 1.25 means that the baseline needs 1.25 times the arm's compute for the "
+        f"same {score.label}. It is taken at the lowest {score.label} that both laws reach within "
+        "their rungs. In a law, C is the number of FLOPs. The misfit is the largest gap between "
+        "a law and a rung's mean. A rung counts only if both arms have finished seeds on it and "
+        "no run diverged."
     ) + extrapolation_note((rung, arm) for rung in ladder.rungs for arm in rung.arms)
     if units:
         caption += (
-            " The intervals hold together at 95%, and are the jackknife's over "
+            " The intervals hold together at 95%, and come from a jackknife over "
             f"{' or '.join(units)}. They do not cover poor tuning."
         )
     return Table(name, style.titled("Compute advantage", whole), caption, rows)

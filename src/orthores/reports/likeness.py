@@ -159,7 +159,8 @@ def code_warnings(versions: Sequence[Source], runs: Sequence[StoredRun]) -> Iter
         ]
         yield (
             f"The runs had {len(versions)} versions of the code: {'; '.join(steps)}. The column "
-            "Code says which ran which, and code.diff has the lines where they were stored."
+            "Code gives each arm's version. code.diff shows the edits, if the runs stored their "
+            "source."
         )
     if versions and (unknown := sum(not run.code for run in runs)):
         yield f"{unknown} of the runs recorded no code, so they may have had another version."

@@ -38,9 +38,10 @@ def linear_cka(cross: np.ndarray, own_norm: float, other_norm: float) -> float:
 
 def representation_table(comparison: Comparison) -> Table:
     caption = (
-        "Of the features before the last layer, on up to 10,000 validation examples. Spectral "
-        "entropy H (nats) is that of the covariance's normalised eigenvalues, and the effective "
-        "rank is exp(H). CKA is linear, against the baseline's run with the same seed."
+        "The features are the input of the last layer, on up to 10,000 validation examples. The "
+        "spectral entropy H, in nats, is the entropy of their covariance's normalised "
+        "eigenvalues. The effective rank is exp(H). CKA is linear, against the baseline's run "
+        "with the same seed."
     )
     rows = [row for group in comparison.groups for row in _rows(group)]
     return Table("representation", "Final features", caption, rows)

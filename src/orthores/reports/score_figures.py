@@ -25,7 +25,7 @@ from orthores.reports.timing import time_obstacle
 from orthores.scores import Score
 
 _CLOCK = "progress/seconds"
-_CLOCK_NOTE = "An arm has no clock if its runs shared a device or core."
+_CLOCK_NOTE = "An arm is not drawn against time if its runs shared a device or a core."
 _MAX_POINTS = 100
 _MAX_OTHER_SCORES = 4
 _LINE_INCHES = 0.15
@@ -186,7 +186,7 @@ def differences(
         _draw_differences(axes, its_rows, its, sheet)
         axes.set_yticks(range(len(its_rows)), names[its])
     caption = (
-        "A large mark is an arm's mean Δ, a bar its interval, and a tick one seed. "
+        "A large mark is an arm's mean Δ, a bar is its interval, and a tick is one seed. "
         f"{score_note(list(rows), spread=False)}{difference_note(groups)}"
     )
     if groups[0].scored_on != "Validation":

@@ -37,14 +37,14 @@ from orthores.reports.timing import time_obstacle
 from orthores.scores import Score
 
 _DIFFERENCE_NOTE = (
-    "Δ is the difference from the baseline, paired by seed, with its 95% t interval; one pair, or "
-    "equal differences, have no interval."
+    "Δ is the difference from the baseline, paired by seed, with its 95% t interval. There is no "
+    "interval if there is only one seed, or if all differences are equal."
 )
 _DETECTABLE_NOTE = (
-    "Detectable is the smallest true difference whose interval would exclude zero four times in "
-    "five, given the arm's seeds and the spread of their differences."
+    "Detectable is the smallest true difference that this many seeds would find four times in "
+    "five, given how much their differences vary."
 )
-EDGE_NOTE = "An edge marks a tuned value at the end of its list, beyond which a better may lie."
+EDGE_NOTE = "A value marked as an edge is at the end of its list, so a better one may lie beyond."
 _MEMORY_NOTE = "Peak memory is that of the tensors on a CUDA device, or else of the whole process."
 # Column: the entry of result.json, a factor on it, and its format.
 _COSTS = {
@@ -60,8 +60,8 @@ def difference_note(groups: Iterable[Group]) -> str:
     levels = " or ".join(f"{100 - 5 / count:.4g}%" for count in counts)
     return (
         f"{_DIFFERENCE_NOTE} Intervals are corrected for the {' or '.join(map(str, counts))} "
-        f"comparisons with one baseline (Bonferroni): each is a {levels} interval, so that those "
-        "of one score and setting hold together with at least 95% confidence."
+        f"comparisons with one baseline (Bonferroni). Each is a {levels} interval, so all "
+        "intervals of one score and setting hold together with at least 95% confidence."
     )
 
 
@@ -93,7 +93,7 @@ def score_table(comparison: Comparison) -> Table:
     if any(row["Detectable"] for row in rows):
         notes.append(_DETECTABLE_NOTE)
     if is_tuned:
-        notes.append("An arm with trials ran at the best of them, chosen on a separate seed.")
+        notes.append("A tuned arm ran at its best trial's values. Trials use a seed of their own.")
     if any(arm.is_extrapolated for arm in arms):
         notes.append("Tuned values without trials are extrapolated from the arm's lower rungs.")
     notes += comparison.notes()

@@ -113,8 +113,8 @@ def draw_figure(
         groups = ladder.rungs
     else:
         groups = _groups(comparison, setting, may_be_several=kind in ("differences", "grid"))
-    sheet = Sheet(size, height if height is None else _inches("height", height))
-    sheet = replace(sheet, labels=chosen_labels(groups, arms, labels))
+    height = height if height is None else _inches("height", height)
+    sheet = Sheet(size, height, chosen_labels(groups, arms, labels), has_title=False)
     with style.drawing(font_size):
         if kind == "differences":
             plot = differences(kind, groups, sheet, chosen_score(groups, score))
@@ -144,7 +144,7 @@ def draw_figure(
             raise InputError(
                 f"{folder}: there is nothing to draw, since no chosen arm {_NEEDS[kind]}"
             )
-        plot.figure.set_label(plot.caption)
+        plot.figure.set_label(plot.caption + (f" The setting is {setting}." if setting else ""))
         plot.figure.draw_without_rendering()  # fixes the ticks' fonts while our style holds
         if path:
             _save(plot.figure, path)

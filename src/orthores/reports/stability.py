@@ -46,7 +46,7 @@ def stability_table(comparison: Comparison) -> Table:
                 "Clipped steps (%)": mean_and_std(shares, ".1f") if shares else "",
             }
         )
-    caption = f"Over every step of the runs that have ended, diverged ones too. {_SPIKE_NOTE}"
+    caption = f"These cover all runs that have ended, including diverged ones. {_SPIKE_NOTE}"
     return Table("stability", "Stability", caption, rows)
 
 
@@ -70,7 +70,7 @@ def gradient_figure(name: str, group: Group) -> Plot | None:
         style.draw_band(axes, [*map(tags.index, seeds.index)], seeds, looks[arm.name])
     style.site_axis(axes, [tag.removeprefix("grad_norm/") for tag in tags])
     axes.set(ylabel="Norm of the gradient", ylim=(0, None))
-    caption = f"Before clipping, as the median over a run's logging points. {style.BAND_NOTE}"
+    caption = f"Each norm is a run's median, taken before clipping. {style.BAND_NOTE}"
     return Plot(name, style.titled("Gradients by block", group), caption, figure)
 
 
@@ -158,9 +158,10 @@ def sensitivity_contents(comparison: Comparison) -> Iterator[Plot | Table]:
             | {"Δ sensitivity": interval_cell(gap, ".4f") if gap else ""}
         )
     caption = (
-        "Sensitivity is the mean, over the rates, of a seed's last validation loss less its best; "
-        "lower is steadier. A run that diverged, or ended worse than it began, counts at its "
-        "first training loss. Δ is paired by seed with the baseline's, over the same rates."
+        "Sensitivity is how far a seed's final validation loss lies above its loss at the best "
+        "rate, averaged over the rates. Lower is steadier. A run that diverged, or ended worse "
+        "than it began, counts at its first training loss. Δ is paired by seed with the "
+        "baseline's, over the same rates."
     )
     yield Table("sensitivity", "Sensitivity to the learning rate", caption, rows)
     if any(not arm.trials for curve in curves for _, arm in curve.places):  # or tuning shows it

@@ -38,7 +38,7 @@ _LOG_FROM_RATIO = 100
 
 
 def figure3(name: str, sites: Sites) -> Plot:
-    text = "The squared norm of x and its cosine with f are per token or pixel, and then averaged."
+    text = "Both statistics are computed for each token or pixel, and then averaged."
     return _for_report(name, sites, "Stream norm and cosine", text)
 
 
@@ -92,7 +92,7 @@ def against_step(name: str, sites: Sites, sheet: Sheet) -> Plot:
         panels[-1].tick_params(labelbottom=True)
         panels[-1].set_xlabel("Step")
     figure.align_ylabels()
-    text = f"{style.BAND_NOTE} A mark stands at the transition step of the drawn stream norm."
+    text = f"{style.BAND_NOTE} A mark shows the transition point of the mean stream norm."
     return Plot(
         name, style.titled("Stream statistics", sites.group), sites.caption(sheet, text), figure
     )
@@ -234,8 +234,8 @@ def heat_map(name: str, sites: Sites, sheet: Sheet) -> Plot:
         top.set_title(sheet.label(stream.arm, sites.seeds(stream)).replace(" (n = ", "\n(n = "))
         bottom.set_xlabel("Step")
     text = (
-        "Colours are means over seeds, on one scale for all arms. A white dot is the "
-        "transition step of that mean."
+        "Colours are means over seeds, on one scale for all arms. A white dot shows the "
+        "transition point of that mean."
     )
     return Plot(
         name, style.titled("Blocks by step", sites.group), sites.caption(sheet, text), figure

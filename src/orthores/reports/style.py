@@ -148,10 +148,11 @@ def arm_looks(group: Group) -> dict[str, Look]:
 
 def _arm_colours(group: Group) -> dict[str, Any]:
     """Linear is red and orthogonal blue, as in the paper."""
-    if len(group.arms) > len(_OTHER_COLOURS):
+    reserved, others = {"Linear": RED, "Orthogonal": BLUE}, iter(_OTHER_COLOURS)
+    with_reserved = reserved.keys() & {arm.policy for arm in group.arms}
+    if len(group.arms) > len(with_reserved) + len(_OTHER_COLOURS):
         shades = mpl.colormaps["viridis"](np.linspace(0, 0.9, len(group.arms)))
         return {arm.name: tuple(shade) for arm, shade in zip(group.arms, shades, strict=True)}
-    reserved, others = {"Linear": RED, "Orthogonal": BLUE}, iter(_OTHER_COLOURS)
     colours = {}
     for arm in sorted(group.arms, key=lambda a: a.settings.get("model.policy.scope") == "global"):
         colours[arm.name] = reserved.pop(arm.policy, "") or next(others)
@@ -171,6 +172,7 @@ class Sheet:
     width: float = WIDTHS["page"]
     height: float | None = None  # None fits the panels
     labels: Mapping[str, str] = field(default_factory=dict)  # the arms to draw; empty for all
+    has_title: bool = True  # in a paper, the caption takes its place
 
     def chosen(self, arms: Sequence[Arm]) -> list[Arm]:
         by_name = {arm.name: arm for arm in arms}
@@ -202,6 +204,7 @@ class Sheet:
     ) -> tuple[Figure, np.ndarray]:
         figure = Figure(figsize=(self.width, 1), layout="constrained")
         figure.get_layout_engine().set(w_pad=0.02, h_pad=0.02)  # type: ignore[union-attr, call-arg]
+        title = title if self.has_title else ""
         if legend:
             head = _add_legend(figure, legend, title)
         else:

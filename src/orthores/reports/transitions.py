@@ -51,8 +51,8 @@ def transition_table(
     return Table(
         name,
         f"Transition points{group.name and ': '}{group.name}",
-        "The step at which the smoothed squared stream norm peaks or levels off, and the share of "
-        "the height at the top of that rise that is lost by the end. Mean ± standard deviation "
-        "over the seeds that have one.",
+        "The transition point is the step at which the smoothed squared stream norm peaks or "
+        "levels off. The fall is the share of its greatest height that the norm has lost by the "
+        "end. Cells are mean ± standard deviation over the seeds that have a transition point.",
         rows,
     )

@@ -12,7 +12,7 @@ _Word = Literal["better", "worse", "undecided", "not comparable"]
 _PHRASES = {
     "better": "is better than",
     "worse": "is worse than",
-    "undecided": "cannot be told from",
+    "undecided": "is not shown to differ from",
     "not comparable": "cannot be compared with",
 }
 
@@ -64,14 +64,14 @@ def _verdict(group: Group, arm: Arm, baseline: Arm) -> Verdict:
 
 def _judged(found: Difference, score: Score, arm: Arm, baseline: Arm) -> tuple[_Word, str]:
     if found.interval is None:
-        return "undecided", "that gives no interval, so more seeds are needed"
+        return "undecided", "there is no interval, so more seeds are needed"
     if found.interval[0] <= 0 <= found.interval[1]:
         return (
             "undecided",
-            f"so few seeds can show only a difference of {found.detectable:.2g} or more",
+            f"these seeds can show only a difference of {found.detectable:.2g} or more",
         )
     is_ahead = score.beats(found.mean, 0)
     winner, loser = (arm, baseline) if is_ahead else (baseline, arm)
     if winner.diverged - loser.diverged:  # its worst seeds may be the ones that are missing
-        return "undecided", f"that leaves out seeds on which only {winner.name} failed"
+        return "undecided", f"this leaves out the seeds on which only {winner.name} failed"
     return "better" if is_ahead else "worse", ""

@@ -115,8 +115,9 @@ class StreamRecorder:
         call, name = max(self._dominated.items(), key=lambda found: found[1] == "x_norm_sq")
         return (
             f"one token dominates the mean {name} at {call} ({len(self._dominated)} of "
-            f"{len(self._sums)} sites have such a mean), so it describes no token; a first or "
-            "class token can be read apart, as in x_norm_sq.first and x_norm_sq.others"
+            f"{len(self._sums)} sites have such a mean), so that mean is not typical of any "
+            "token; a first or class token can be read apart, as in x_norm_sq.first and "
+            "x_norm_sq.others"
         )
 
     @contextmanager

@@ -105,7 +105,7 @@ def _add_sites(model: nn.Module, example: Any, undo: ExitStack) -> Plan:
         raise InputError("the example input passes through no residual block")
     outputs = list(tensors_in(stock.output))
     if not outputs or any(output.isnan().any() for output in outputs):
-        raise InputError("its output on the example is NaN or holds no tensor, and proves nothing")
+        raise InputError("its output cannot be checked, as it is NaN or holds no tensor")
     try:
         for owner in plan.owners:
             _install(owner, undo)
@@ -176,8 +176,9 @@ def _prove_output(model: nn.Module, example: Any, plan: Plan, expected: Any) -> 
     ]
     if wrong:
         raise InputError(
-            f"each site must fire once when its block runs, but not so {some(wrong)}; a wrapper "
-            "or a fused path that keeps the stock forward would do that, so retrofit before it"
+            f"each site must fire once when its block runs, and that fails for {some(wrong)}; a "
+            "wrapper or a fused path that keeps the stock forward would do that, so retrofit "
+            "before it"
         )
     if not outputs_agree(expected, output):
         raise InputError("with linear sites its output on the example is not the stock model's")

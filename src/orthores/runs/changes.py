@@ -133,7 +133,7 @@ class Changes:
         courses = ([g for at in so_far for g in self._gates(length, at)] for length in lengths)
         if not all(map(torch.equal, *courses)):
             sentence += (
-                " The rule depends on the run's length. It follows the longer course from here, so "
+                " The rule depends on the run's length. From here it follows the new length, so "
                 "the run differs from one that had this length from the start."
             )
         return sentence

@@ -33,8 +33,8 @@ SHARDABLE = (optim.AdamW, optim.Adam, optim.SGD, optim.RMSprop, optim.Adamax, op
 
 def refuse_what_would_differ(task: Task, precision: str, callbacks: Iterable[Callback]) -> None:
     obstacles = [
-        f"{type(part).__name__}, whose step on shards may not be its step on whole matrices; use "
-        f"one of {', '.join(known.__name__ for known in SHARDABLE)}"
+        f"{type(part).__name__}, which may update shards differently from whole matrices; use one "
+        f"of {', '.join(known.__name__ for known in SHARDABLE)}"
         for part in parts_of(task.build_optimizer())
         if type(part) not in SHARDABLE
     ]

@@ -136,7 +136,8 @@ def refuse_unlike_trials(path: Path, checked: Sequence[tuple[Cell, Mapping[str, 
         if cell.is_trial and first.setdefault(cell.name, (cell, scoring))[1] != scoring:
             raise InputError(
                 f"{path}: tune: {first[cell.name][0].label} and {cell.label} differ in their "
-                "tokenizer or validation data, so neither is best; make that an axis of the grid"
+                "tokenizer or validation data, so their scores cannot be compared; make that an "
+                "axis of the grid"
             )
 
 

@@ -252,7 +252,7 @@ def _tuned_options(given: Any, path: Path, section: str) -> dict[str, list[Choic
         if entry.key in _OF_THE_SCORING:
             raise InputError(
                 f"{path}: {where}: each value would be scored on other examples or by another "
-                "measure, so none is best; make it an axis of the grid"
+                "measure, so the scores could not be compared; make it an axis of the grid"
             )
         if entry.value == "auto":
             refuse_sweep_option(entry.key, f"{path}: {where}")

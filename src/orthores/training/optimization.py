@@ -221,7 +221,7 @@ def restart_steps(policy: Policy, length: RunLength) -> list[int]:
         if (fade.steps or 0) >= length.steps:
             warnings.warn(
                 f"model.policy: the Fade takes {fade.steps} steps, so this run of {length.steps} "
-                "ends before its gate arrives",
+                "ends before the fade is complete",
                 stacklevel=2,
             )
     return restarts_of(policy, length.steps_per_epoch)

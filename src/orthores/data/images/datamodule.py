@@ -345,8 +345,8 @@ class ImageDataModule(DataModule):
         if is_drawn and record not in (None, self._training_split) and "seen" not in trained.memory:
             raise InputError(
                 f"{shipped['train'].origin}: these weights do not record their training images, "
-                "and those may be among these; restore the run's data and options, or say that "
-                "all of a folder is new to them with --data.splits.val ."
+                "so this set may include them; restore the run's data and options, or, if the "
+                "model has seen none of these images, add --data.splits.val ."
             )
         own = self._training_split or {}
         is_other = "source" not in (record or {}) or own.get("source") != (record or {})["source"]

@@ -74,7 +74,7 @@ def _as_named(root: Path, files: Sequence[Path]) -> dict[Path, str]:
             spoken_of = set(filter(None, map(split_called, names)))
         if others := spoken_of - {split or "train"}:
             use = f"is in the {split} split" if split else "would be trained on"
-            raise doubtful_split(file, f"{use}, but its path also speaks of {min(others)}")
+            raise doubtful_split(file, f"{use}, but its path also names {min(others)}")
         found[file] = split or ("train" if spoken_of else "")
     unnamed = [file for file, split in found.items() if not split]
     if unnamed and "train" in found.values():
