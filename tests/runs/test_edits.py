@@ -327,3 +327,12 @@ def test_weights_are_used_only_by_code_that_computes_their_function(project):
     assert said.count("mine.py has been edited") == len(USES) + 2
     assert said.count(f"run/source/{result_of(run)['sources'][0]}.zip") == len(USES) + 1
     assert score.read_bytes() == stored and not (project.folder / "exported").exists()
+
+
+def test_the_code_that_a_compiler_writes_is_no_edit(tmp_path):
+    project = Project(tmp_path)
+    command = [*FIT, "--model.depth=1", "--model.compile=true", "--run_dir=run"]
+    assert ", compiled." in project.run(*command, STOP)
+    assert "Continuing from step" in project.run(*command)
+    packages = {name.partition(".")[0] for name in result_of(tmp_path / "run")["own_code"]}
+    assert packages == {"mine", "orthores"}

@@ -61,7 +61,10 @@ def imported_source(
         path = _file_of(module)
         if module is None or path is None:
             continue
-        if name in ours if package == "orthores" else package in packages or not is_library(path):
+        # A library may write modules of its own elsewhere, as torch.compile does into its cache.
+        package_path = _file_of(sys.modules.get(package)) or path
+        is_users = package in packages or not (is_library(path) or is_library(package_path))
+        if name in ours if package == "orthores" else is_users:
             text = imported_text(name, module, path)
             stem = name.replace(".", "/")
             files[f"{stem}/__init__.py" if path.stem == "__init__" else f"{stem}.py"] = text
