@@ -208,3 +208,8 @@ def test_a_holdout_is_still_scored_after_the_test_split_changed(tmp_path, capsys
     next((tmp_path / "images/val").rglob("*.png")).unlink()
     found = scores(capsys, "validate", f"--ckpt_path={tmp_path}/run/checkpoints/last.ckpt")
     assert found["val_loss"] == pytest.approx(result["val_loss"], abs=1e-5)
+
+
+def test_validate_draws_no_bar_into_a_log(last, capsys):
+    assert main(["validate", f"--ckpt_path={last}"]) == 0
+    assert "batch" not in capsys.readouterr().err

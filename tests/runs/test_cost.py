@@ -104,7 +104,7 @@ def test_describe_counts_the_chosen_experts_and_their_memory(tmp_path, capsys):
     mixture = 2 * s * d * experts + chosen * 3 * 2 * s * d * hidden
     counted = int(re.search(r"([\d,]+) an example forward", shown)[1].replace(",", ""))
     assert counted == pytest.approx(attention + mixture + 2 * s * d + 2 * s * d * 256, rel=1e-3)
-    assert "GiB a rank" in shown
+    assert "MiB a rank" in shown
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])

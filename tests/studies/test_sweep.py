@@ -73,7 +73,7 @@ def test_done_runs_are_skipped_and_changed_ones_refused(sweep, launched, study, 
 
     study.write_text(STUDY.replace("  orthogonal: {model.policy: Orthogonal}", ""))
     assert sweep() == 0
-    with pytest.warns(UserWarning, match="orthogonal/seed_0 is not part of the study"):
+    with pytest.warns(UserWarning, match="no longer in the study.*orthogonal/seed_0"):
         assert list(load_runs(out).results["arm"]) == ["linear"]
 
 

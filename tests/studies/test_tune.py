@@ -307,4 +307,5 @@ def test_a_seed_that_left_the_file_leaves_the_report_but_one_from_a_flag_stays(b
     assert bench.sweep() == 0
     found = read_comparison(bench.out)
     assert [[run.seed for run in arm.runs] for _, arm in found.arms()] == [[0, 5]] * 2
-    assert sum("seed_1 is not part of the study" in warning for warning in found.warnings) == 2
+    (left_out,) = (warning for warning in found.warnings if "no longer in the study" in warning)
+    assert left_out.count("seed_1") == 2

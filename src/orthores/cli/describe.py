@@ -72,5 +72,7 @@ def _memory(experiment: Experiment) -> str:
         parts = estimate_memory(experiment)
     except Exception as error:  # such as a network whose steps depend on its values
         return f"cannot be estimated: {one_line(error)}"
-    shares = ", ".join(f"{size / 2**30:.2f} for {name}" for name, size in parts.items())
-    return f"about {sum(parts.values()) / 2**30:.2f} GiB a rank: {shares}"
+    total = sum(parts.values())
+    unit, size = ("GiB", 2**30) if total >= 2**30 else ("MiB", 2**20)
+    shares = ", ".join(f"{part / size:.2f} for {name}" for name, part in parts.items())
+    return f"about {total / size:.2f} {unit} a rank: {shares}"

@@ -32,6 +32,7 @@ from orthores.reports.stored_run import StoredRun, read_run
 from orthores.reports.timing import drop_shared_times
 from orthores.scores import Summary
 from orthores.storage.run_folder import search
+from orthores.storage.source import listed
 from orthores.storage.sweep_file import listed_runs, read_sweep
 from orthores.storage.versions import first_version
 
@@ -48,15 +49,20 @@ def read_comparison(root: Path, *more: Path, summary: Summary | None = None) -> 
     for sweep in sweeps:
         prefix = sweep if more else sweep.relative_to(root)
         _add_sweep(found, sweep, "" if prefix == Path() else prefix.as_posix(), summary)
-    listed = {run.folder for _, arm in found.arms() for run in arm.all_runs}
-    loose, versioned = [], {first_version(folder) for folder in listed if folder}
-    for folder in sorted({run for one in searched for run in one.runs} - listed):
+    planned = {run.folder for _, arm in found.arms() for run in arm.all_runs}
+    versioned = {first_version(folder) for folder in planned if folder}
+    loose, dropped = [], []
+    for folder in sorted({run for one in searched for run in one.runs} - planned):
         if first_version(folder) in versioned:
             continue  # another version of the code made it, and the sweep has moved on
         if any(folder.is_relative_to(sweep) for sweep in sweeps):
-            found.warnings.append(f"{folder} is not part of the study as it stands; left out.")
+            dropped.append(str(folder))
         else:
             loose.append(read_run(folder, summary=summary))
+    if dropped:
+        found.warnings.append(
+            f"Runs that are no longer in the study are left out: {listed(dropped)}."
+        )
     every = [*(run for _, arm in found.arms() for run in arm.all_runs), *loose]
     started = [run for run in every if "settings" in run.result]
     found.versions = number_versions(started)
