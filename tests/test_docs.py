@@ -127,20 +127,27 @@ def test_links_and_shipped_paths_exist(page):
 
 
 @pytest.mark.parametrize(
-    ("study", "comparisons"),
-    [("rules_cpu", 5), ("gamma_cpu", 1), ("ladder_cpu", 2), ("warmup_cpu", 2)],
+    ("table", "comparisons", "decimals", "chosen"),
+    [
+        ("compare_cpu/runs.csv", 2, 4, None),
+        ("ingredients_cpu/runs.csv", 1, 4, None),
+        ("cifar10_cpu/test_runs.csv", 1, 2, None),
+        ("ladder_cpu/runs.csv", 2, 4, "Setting == '267k' and Arm != 'mhc'"),
+        ("warmup_cpu/runs.csv", 2, 4, "Arm in ('linear', 'orthogonal')"),
+    ],
 )
-def test_published_differences_follow_from_the_committed_runs(study, comparisons):
+def test_published_differences_follow_from_the_committed_runs(table, comparisons, decimals, chosen):
     page = (ROOT / "docs/results.md").read_text(encoding="utf-8").replace("−", "-")
-    runs = pd.read_csv(ROOT / "docs/results" / study / "runs.csv")
+    runs = pd.read_csv(ROOT / "docs/results" / table)
+    runs = runs.query(chosen) if chosen else runs
     assert set(runs["Status"]) == {"done"}
     for _, group in runs.groupby("Setting") if "Setting" in runs else [("", runs)]:
-        scores = group.pivot(index="Seed", columns="Arm", values="Score")
+        scores = group.pivot(index="Seed", columns="Arm", values="Score").rename(columns=str.lower)
         for arm, own in scores.drop(columns="linear").items():
             paired = stats.ttest_rel(own, scores["linear"])
             low, high = paired.confidence_interval(1 - 0.05 / comparisons)
-            gap = f"{(low + high) / 2:+.4f} [{low:+.4f}, {high:+.4f}]"
-            assert f"{own.mean():.4f} ± {own.std():.4f} | {gap}" in page, arm
+            gap, low, high = (f"{value:+.{decimals}f}" for value in ((low + high) / 2, low, high))
+            assert f"{gap} [{low}, {high}]" in page, arm
 
 
 def test_the_ladder_and_the_budget(tmp_path, capsys):

@@ -1,5 +1,5 @@
 # python train.py sweep configs/studies/gamma.yaml --out runs/gamma
-# gamma_cpu.yaml at full size, with the paper's ViT recipe. Gamma is width / blocks, and every shape
+# Four shapes under the paper's ViT recipe. Gamma is width / blocks, and every shape
 # is within 1% of ViT-S's parameters. 32 tuning runs, then 24 runs.
 title: Width against depth in a ViT
 base: ../recipes/vit_cifar100.yaml

@@ -1,5 +1,5 @@
 # python train.py sweep configs/studies/rules.yaml --out runs/rules --data.root DIR
-# rules_cpu.yaml at full size: GPT-2 124M on 10B tokens, for as long as llm.c trains it. DIR holds
+# Six rules in GPT-2 124M on 10B tokens, for as long as llm.c trains it. DIR holds
 # GPT-2's tokens. It is meant for a cluster. 48 tuning runs, then 18 runs.
 title: Residual rules in GPT-2 124M
 base: ../recipes/gpt2_124m.yaml

@@ -85,21 +85,30 @@ def test_the_manuals_study_and_commands_dry_run(tmp_path, capsys, monkeypatch):
     assert counts == [18, 4, 10, 10, 8, 10]
 
 
-@pytest.mark.parametrize(
-    ("name", "facts"),
-    [
-        ("gamma", {"num_classes": 100, "image_size": 32}),
-        ("gamma_cpu", {"vocab_size": 65, "context": 64}),
-    ],
-)
-def test_the_shapes_of_a_gamma_study_are_as_named_and_of_equal_size(name, facts):
-    study = yaml.safe_load((shipped_configs() / "studies" / f"{name}.yaml").read_text())
+def test_the_shapes_of_the_gamma_study_are_as_named_and_of_equal_size():
     counts = []
-    for label, settings in study["grid"]["shape"].items():
-        options = {key.removeprefix("model."): value for key, value in settings.items()}
-        arch = options.pop("arch", "vit_s" if name == "gamma" else "gpt_nano")
+    for label, options in shapes_of("gamma").items():
         with torch.device("meta"):
-            net = orthores.create_model(arch, **facts, **options)
+            net = orthores.create_model(options.pop("arch", "vit_s"), num_classes=100, **options)
         assert label == f"gamma_{round(net.head.in_features / len(net.blocks))}"
         counts.append(sum(parameter.numel() for parameter in net.parameters()))
     assert max(counts) < 1.025 * min(counts)
+
+
+@pytest.mark.parametrize("name", ["depth_cpu", "depth_400m"])
+def test_the_shapes_of_a_depth_study_are_as_named_and_of_equal_size(name):
+    counts = []
+    for label, options in shapes_of(name).items():
+        with torch.device("meta"):
+            net = orthores.create_model("gpt_nano", vocab_size=2, context=2, heads=1, **options)
+        assert label == f"depth={len(net.blocks)}"
+        counts.append(sum(parameter.numel() for parameter in net.blocks.parameters()))
+    assert max(counts) < 1.005 * min(counts)
+
+
+def shapes_of(name):
+    study = yaml.safe_load((shipped_configs() / "studies" / f"{name}.yaml").read_text())
+    return {
+        label: {key.removeprefix("model."): value for key, value in settings.items()}
+        for label, settings in study["grid"]["shape"].items()
+    }

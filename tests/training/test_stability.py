@@ -129,3 +129,18 @@ def test_sensitivity_is_the_mean_loss_above_the_best(tmp_path):
     found = {row["Arm"]: row["Sensitivity"].parts["mean"] for row in table.rows}
     assert found == pytest.approx({"Linear": 1.63 / 3, "Orthogonal": 1.13 / 3})
     assert figure.figure.axes[0].lines[0].get_ydata() == pytest.approx([1.65, 1.0, 1.98])
+
+
+def test_sensitivity_names_an_arm_by_its_setting_and_not_by_each_option(tmp_path):
+    entries = []
+    for width, rate in itertools.product((8, 16), (0.01, 0.1, 1)):
+        name, settings = f"{width}/{rate}", {"optimizer.lr": rate, "model.width": width}
+        amend(write_run(tmp_path / name, settings=settings), val_loss=1.0, loss_spikes=0)
+        entries.append((name, f"size_{width}", f"lr={rate}", 0))
+    write_manifest(tmp_path, "Rates", entries, varies=("model.width", "optimizer.lr"))
+    comparison = read_comparison(tmp_path)
+    for group in comparison.groups:  # as when the rates are one arm's trials
+        for arm in group.arms:
+            arm.name = "plain"
+    table, _ = sensitivity_contents(comparison)
+    assert [row["Arm"] for row in table.rows] == ["size_8/plain", "size_16/plain"]

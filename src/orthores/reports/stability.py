@@ -126,6 +126,9 @@ def _curves(comparison: Comparison) -> list[_Curve]:
 
 def _name(curve: _Curve, curves: list[_Curve]) -> str:
     def short(one: _Curve) -> str:
+        labels = {group.label(arm) for group, arm in one.places}
+        if len(labels) == 1:
+            return labels.pop()
         arms = {arm.name for _, arm in one.places}
         return arms.pop() if len(arms) == 1 else one.example.result["label"]["policy"]
 

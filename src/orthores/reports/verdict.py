@@ -54,7 +54,7 @@ def _verdict(group: Group, arm: Arm, baseline: Arm) -> Verdict:
     seeds = "1 seed" if found.pairs == 1 else f"{found.pairs} seeds"
     taken = "" if score.summary == "last" else f", by the {SUMMARIES[score.summary]} validation"
     taken += "s" * (score.summary == "best5")
-    parts = [f"its {score.label} differs by {shown} over {seeds}{taken}", doubt]
+    parts = [f"its validation {score.label} differs by {shown} over {seeds}{taken}", doubt]
     parts += [one.divergence for one in (arm, baseline) if one.diverged]
     if at_edge := [one.name for one in (arm, baseline) if one.at_edge]:
         parts.append(f"the tuning of {' and '.join(at_edge)} ended at the edge of a list")
