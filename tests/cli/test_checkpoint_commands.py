@@ -211,5 +211,5 @@ def test_a_holdout_is_still_scored_after_the_test_split_changed(tmp_path, capsys
 
 
 def test_validate_draws_no_bar_into_a_log(last, capsys):
-    assert main(["validate", f"--ckpt_path={last}"]) == 0
+    assert main(["validate", last]) == 0
     assert "batch" not in capsys.readouterr().err

@@ -286,7 +286,7 @@ def test_losses_under_two_tokenizers_are_not_tuned_between(sweep, study, capsys)
     tune = "tune: {data.tokenizer: [bytes, characters]}\narms: {a: {model.policy: Linear}}"
     study.write_text(f"base: configs/quickstart_text.yaml\n{tune}")
     assert main(["sweep", str(study), "--dry_run"]) == 2
-    assert "so none is best" in capsys.readouterr().err
+    assert "so the scores could not be compared" in capsys.readouterr().err
 
 
 def test_a_huge_ladder_is_counted_before_it_is_built(sweep, study, capsys):

@@ -161,8 +161,8 @@ def test_a_longer_list_repeats_only_what_it_changes(bench):
     assert bench.sweep() == 0
     assert len(bench.rounds[0]) == 4 and bench.rounds[1] == SEEDS[1::2]
     assert [row[1:3] for row in bench.scores()] == [(BEST[0][1], 3), (BEST[1][1], 2)]
-    warnings = read_comparison(bench.out).warnings
-    assert len(warnings) == 3 and all("b/lr=0.01/seed_" in warning for warning in warnings)
+    (left_out,) = read_comparison(bench.out).warnings
+    assert left_out.count("b/lr=0.01/seed_") == 3
 
 
 def test_parts_add_up_and_unequal_lists_are_named(bench):
