@@ -1,5 +1,5 @@
 # python train.py sweep configs/studies/cifar10_cpu.yaml --out runs/cifar10_cpu --jobs 2
-# The paper's claim and its Figure 3 at CPU scale. Both recipes get the same size, images and length.
+# The paper's claim and its Figure 3 at CPU scale. Both recipes get the same size and length.
 title: Both rules in a small ViT on CIFAR-10
 settings:
   model.depth: 6

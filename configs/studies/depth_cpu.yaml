@@ -3,7 +3,7 @@
 title: Residual rules from shallow to deep
 base: ../compare.yaml
 settings:
-  model.heads: 1  # the narrowest shape has too few features for two
+  model.heads: 1  # rotary positions could not split the narrowest shape in two
   model.compile: true  # but not under rules whose blocks differ, as each would compile anew
   data.name: text
   trainer.max_steps: 600

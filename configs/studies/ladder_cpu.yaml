@@ -1,6 +1,6 @@
 # python train.py sweep configs/studies/ladder_cpu.yaml --out runs/ladder_cpu --jobs 2 --data.root DIR
-# Four sizes over a hundredfold range of compute, on text that never repeats. The recipe is nanoGPT's.
-# 66 tuning runs, then 36 runs.
+# Four sizes over a hundredfold range of compute, on text that never repeats.
+# The recipe is nanoGPT's. 66 tuning runs, then 36 runs.
 title: A ladder on the novels
 summary: best
 base: ../novels.yaml

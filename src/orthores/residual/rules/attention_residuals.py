@@ -67,7 +67,8 @@ class _AttentionUpdate(Update):
         new = f.to(x.dtype) if is_plain_sum(self.inner) else self.inner(x, f) - x
         factors, *sources = state
         if not self.opens_group:
-            factors, new = factors[:-1], sources.pop() + new
+            new = sources[-1] + new
+            factors, sources = factors[:-1], sources[:-1]
         return torch.cat([factors, _norm_factor(new)]), *sources, new
 
     def leave(self, state: History) -> Tensor:
