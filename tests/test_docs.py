@@ -148,6 +148,11 @@ def test_published_differences_follow_from_the_committed_runs(table, comparisons
             low, high = paired.confidence_interval(1 - 0.05 / comparisons)
             gap, low, high = (f"{value:+.{decimals}f}" for value in ((low + high) / 2, low, high))
             assert f"{gap} [{low}, {high}]" in page, arm
+        # The page has every row of a whole table, but of the ingredients only the linear loss.
+        shown = scores[["linear"]] if "ingredients" in table else scores
+        if not chosen:
+            for arm, own in shown.items():
+                assert f"| {own.mean():.{decimals}f} ± {own.std():.{decimals}f} |" in page, arm
 
 
 def test_the_ladder_and_the_budget(tmp_path, capsys):
