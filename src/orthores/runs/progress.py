@@ -85,8 +85,8 @@ class ScoringProgress(TQDMProgressBar):
     """On the error stream, so that a program can read the scores."""
 
     def init_validation_tqdm(self) -> Any:
-        is_hidden = self.is_disabled or not sys.stderr.isatty()  # no bar in a log file
-        return Tqdm(unit="batch", delay=1, leave=False, disable=is_hidden)
+        # With None, tqdm draws no bar in a log file.
+        return Tqdm(unit="batch", delay=1, leave=False, disable=self.is_disabled or None)
 
     init_test_tqdm = init_validation_tqdm
 
