@@ -52,7 +52,7 @@ def transition_table(
         name,
         f"Transition points{group.name and ': '}{group.name}",
         "The transition point is the step at which the smoothed squared stream norm peaks or "
-        "levels off. The fall is the share of its greatest height that the norm has lost by the "
-        "end. Cells are mean ± standard deviation over the seeds that have a transition point.",
+        "levels off. The fall is the share of its height at the top of that rise that the norm "
+        "has lost by the end. Cells are mean ± standard deviation over the seeds that have one.",
         rows,
     )
