@@ -16,18 +16,17 @@ from orthores.config.identity import (
     diff,
 )
 from orthores.errors import InputError
+from orthores.reports.comparability import CODE, code_warnings, judge_alike, number_versions
 from orthores.reports.comparison import (
     Arm,
     Comparison,
     Group,
     Trial,
-    confounds,
     differing_keys,
     is_under,
     shown,
-    unequal_histories,
 )
-from orthores.reports.likeness import CODE, code_warnings, judge_alike, number_versions
+from orthores.reports.confounds import confounds, unequal_histories
 from orthores.reports.stored_run import StoredRun, read_run
 from orthores.reports.timing import drop_shared_times
 from orthores.scores import Summary

@@ -9,7 +9,8 @@ from matplotlib.transforms import ScaledTranslation
 
 from orthores.errors import InputError
 from orthores.reports import style
-from orthores.reports.comparison import Arm, Difference, Group, compare, deciding_scores
+from orthores.reports.comparison import Arm, Group, deciding_scores
+from orthores.reports.differences import Difference, compare
 from orthores.reports.score_tables import difference_note, not_counted
 from orthores.reports.style import Look, Plot, Sheet
 from orthores.reports.table import score_note

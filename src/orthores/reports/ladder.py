@@ -13,8 +13,9 @@ from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from orthores.errors import InputError
 from orthores.reports import style
-from orthores.reports.comparison import Arm, Difference, Group, compare
-from orthores.reports.likeness import may_pair
+from orthores.reports.comparability import may_pair
+from orthores.reports.comparison import Arm, Group
+from orthores.reports.differences import Difference, compare
 from orthores.reports.scaling import Advantage, Law, compute_advantage
 from orthores.reports.score_tables import not_counted
 from orthores.reports.stored_run import StoredRun

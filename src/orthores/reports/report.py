@@ -13,13 +13,13 @@ import jinja2
 
 from orthores.errors import InputError
 from orthores.reports import style
+from orthores.reports.comparability import code_difference
 from orthores.reports.comparison import Comparison, Group
 from orthores.reports.discovery import read_comparison
 from orthores.reports.grid_figure import grid_figure, numeric_axes
 from orthores.reports.held_out import class_table, held_out_table
 from orthores.reports.ladder import find_ladders, ladder_contents
 from orthores.reports.learned_figure import learned_figure
-from orthores.reports.likeness import code_difference
 from orthores.reports.paper.option_figures import option_plots
 from orthores.reports.paper.study_tables import study_tables
 from orthores.reports.representation import representation_table

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from orthores.reports.comparability import VALIDATION, unlike
 from orthores.reports.comparison import Comparison, Group
-from orthores.reports.likeness import VALIDATION, unlike
 from orthores.reports.stored_run import StoredRun
 from orthores.reports.table import Cell, Table, mean_and_std
 

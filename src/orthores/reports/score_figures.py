@@ -11,13 +11,8 @@ from matplotlib.figure import Figure
 
 from orthores.errors import InputError
 from orthores.reports import style
-from orthores.reports.comparison import (
-    Arm,
-    Difference,
-    Group,
-    compare,
-    deciding_scores,
-)
+from orthores.reports.comparison import Arm, Group, deciding_scores
+from orthores.reports.differences import Difference, compare
 from orthores.reports.score_tables import difference_note
 from orthores.reports.style import Plot, Sheet
 from orthores.reports.table import BETTER, score_note

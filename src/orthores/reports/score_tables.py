@@ -8,13 +8,12 @@ from orthores.config.identity import DATA_CONTENT
 from orthores.reports.comparison import (
     Arm,
     Comparison,
-    Difference,
     Group,
-    compare,
     deciding_scores,
     differing_keys,
     is_under,
 )
+from orthores.reports.differences import Difference, compare
 from orthores.reports.paper.published import PUBLISHED_NOTE, published_cell, published_scores
 from orthores.reports.stored_run import StoredRun
 from orthores.reports.table import (

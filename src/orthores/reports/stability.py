@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from orthores.reports import style
-from orthores.reports.comparison import Arm, Comparison, Group, differing_keys, paired_difference
-from orthores.reports.likeness import may_pair
+from orthores.reports.comparability import may_pair
+from orthores.reports.comparison import Arm, Comparison, Group, differing_keys
+from orthores.reports.differences import paired_difference
 from orthores.reports.score_tables import interval_cell
 from orthores.reports.stored_run import StoredRun
 from orthores.reports.style import Plot, Sheet

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from orthores.reports.comparison import Arm, Comparison, Difference, Group, compare
+from orthores.reports.comparison import Arm, Comparison, Group
+from orthores.reports.differences import Difference, compare
 from orthores.reports.score_tables import interval_cell
 from orthores.reports.table import SUMMARIES, number_format
 from orthores.scores import Score

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from orthores.reports import write_report
-from orthores.reports.comparison import paired_difference
+from orthores.reports.differences import paired_difference
 from orthores.reports.discovery import read_comparison
 from orthores.reports.score_tables import other_scores_table, score_table
 from orthores.scores import Score

@@ -1,7 +1,7 @@
 """What runs recorded beside their settings, and the one rule for which of their scores compare."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -93,6 +93,10 @@ def unlike(a: StoredRun, b: StoredRun) -> list[str]:
         if trait.differs(a, b)
         and all(a.settings.get(k) == b.settings.get(k) for k in trait.settings)
     ]
+
+
+def unlike_in_any(pairs: Iterable[tuple[StoredRun, StoredRun]]) -> list[str]:
+    return list(dict.fromkeys(name for pair in pairs for name in unlike(*pair)))
 
 
 def may_pair(a: StoredRun, b: StoredRun, score: Score) -> bool:
