@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from orthores.analysis.removing import REMOVALS, Values
 from orthores.reports import style
 from orthores.reports.statistic_figures import LABELS
-from orthores.reports.style import Look, Sheet
+from orthores.reports.style import Pen, Sheet
 from orthores.reports.table import BETTER, signed
 from orthores.residual.statistics import BASIC
 from orthores.scores import Score
@@ -36,9 +36,9 @@ _TITLES = {
 
 
 def depth_figure(
-    arms: Mapping[str, tuple[Look, Sequence[Values]]], score: Score, examples: int, title: str
+    arms: Mapping[str, tuple[Pen, Sequence[Values]]], score: Score, examples: int, title: str
 ) -> Figure:
-    """`arms` has each arm's look and the values of its seeds, under its label."""
+    """`arms` has each arm's pen and the values of its seeds, under its label."""
     # For each arm, a row for each statistic and site, and a column for each seed.
     tables = [
         pd.DataFrame([pd.DataFrame(values).stack() for values in seeds]).T.dropna(how="all")
@@ -49,7 +49,7 @@ def depth_figure(
     own = [name for name in found if name not in (*_TITLES, *BASIC, "score") and "." not in name]
     names = [name for name in (*_TITLES, *own) if name in found]
     rows = -(-len(names) // _COLUMNS)
-    legend = [(look.handle(), label) for label, (look, _) in arms.items()]
+    legend = [(pen.handle(), label) for label, (pen, _) in arms.items()]
     figure, grid = Sheet(10).panels(rows, _COLUMNS, 1.8 + 1.2 / rows, legend)
     figure.supxlabel(
         "\n".join(style.plain(line, 200) for line in textwrap.wrap(title, 150)), size=8
@@ -63,11 +63,11 @@ def depth_figure(
         if name == "x_norm_sq" and "x_norm_sq.others" in found:  # the first may swamp them
             shown = "x_norm_sq.others"
             axes.set_title(f"{_TITLES[name]}, after the first token")
-        for (look, _), table in zip(arms.values(), tables, strict=True):
+        for (pen, _), table in zip(arms.values(), tables, strict=True):
             if shown in table.index:
                 seeds = table.loc[shown] - (table.loc["score"] if name in REMOVALS else 0)
                 seeds = seeds.reindex([site for site in sites if site in seeds.index])
-                style.draw_band(axes, np.array([*map(sites.index, seeds.index)]), seeds, look)
+                style.draw_band(axes, np.array([*map(sites.index, seeds.index)]), seeds, pen)
         low, high = axes.dataLim.intervaly
         if name in REMOVALS:
             if "%" in score.label:  # it counts examples, and a few must look like few

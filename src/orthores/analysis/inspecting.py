@@ -141,7 +141,7 @@ def inspect_with(
         if len(runs) > 1:
             groups = [group for group in comparison.groups if any(a.done for a in group.arms)]
             for group, suffix in zip(groups, file_suffixes(groups), strict=True):
-                arms, looks, common = {}, style.arm_looks(group), score
+                arms, pens, common = {}, style.arm_pens(group), score
                 scored: dict[str, None] = {}
                 for arm in (arm for arm in group.arms if arm.done):
                     seeds = []
@@ -150,7 +150,7 @@ def inspect_with(
                         found = measure(str(RunFolder(run.folder or "").last), common, **names)
                         common, scored[found.examples] = found.score.name, None
                         seeds.append(found.values)
-                    arms[style.arm_label(arm, len(seeds))] = looks[arm.name], seeds
+                    arms[style.arm_label(arm, len(seeds))] = pens[arm.name], seeds
                 heading = style.titled("Last checkpoints", group)
                 draw(
                     suffix,
@@ -161,7 +161,7 @@ def inspect_with(
             return pd.DataFrame(rows)
         source = str(RunFolder(runs[0][2].folder or "").last)
     found = measure(source, score)
-    alone = {style.plain(found.model, 120): (style.Look(style.BLUE, marker="o"), [found.values])}
+    alone = {style.plain(found.model, 120): (style.Pen(style.BLUE, marker="o"), [found.values])}
     intact = found.score.format(next(iter(found.values.values()))["score"])
     note = f"On {found.examples}, where the whole model's {found.score.label} is {intact}."
     draw("", alone, found, note)

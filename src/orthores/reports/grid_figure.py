@@ -12,7 +12,7 @@ from orthores.reports import style
 from orthores.reports.comparison import Arm, Group, deciding_scores
 from orthores.reports.differences import Difference, compare
 from orthores.reports.score_tables import difference_note, not_counted
-from orthores.reports.style import Look, Plot, Sheet
+from orthores.reports.style import Pen, Plot, Sheet
 from orthores.reports.table import score_note
 from orthores.scores import Score
 
@@ -72,20 +72,20 @@ def grid_figure(
     gaps = {id(arm): compare(group, arm, score) for _, group, arm in every}
     count = 1 + any(isinstance(gap, Difference) for gap in gaps.values())
     named = Group("", [Arm(label, line[0][2].runs) for label, line in lines.items()], None, [])
-    looks = style.arm_looks(named)
-    legend = [(looks[label].handle(), style.plain(label)) for label in lines if label]
+    pens = style.arm_pens(named)
+    legend = [(pens[label].handle(), style.plain(label)) for label in lines if label]
     is_wide = sheet.width >= _SIDE_BY_SIDE_INCHES
     figure, grid = sheet.panels(*((1, count, 2.3) if is_wide else (count, 1, 1.7)), legend)
     for label, line in lines.items():
-        x, look = [at for at, _, _ in line], looks[label]
+        x, pen = [at for at, _, _ in line], pens[label]
         seeds = [list(arm.values(score.summary_key).values()) for *_, arm in line]
-        grid.flat[0].plot(x, [np.mean(v) if v else np.nan for v in seeds], **look.options())
+        grid.flat[0].plot(x, [np.mean(v) if v else np.nan for v in seeds], **pen.options())
         for at, values in zip(x, seeds, strict=True):
-            grid.flat[0].plot([at] * len(values), values, ".", color=look.colour, alpha=0.4, ms=3)
+            grid.flat[0].plot([at] * len(values), values, ".", color=pen.colour, alpha=0.4, ms=3)
         found = {at: gaps[id(arm)] for at, _, arm in line}
         differences = {at: gap for at, gap in found.items() if isinstance(gap, Difference)}
         if differences:
-            _draw_differences(grid.flat[1], differences, look)
+            _draw_differences(grid.flat[1], differences, pen)
     grid.flat[0].set_ylabel(style.score_axis(score, groups[0].scored_on))
     ticks = sorted({x for x, _, _ in every})
     for axes in grid.flat:
@@ -105,11 +105,11 @@ def grid_figure(
     return Plot(name, f"Score against {style.option_name(key).lower()}", caption, figure)
 
 
-def _draw_differences(axes: Axes, gaps: dict[float, Difference], look: Look) -> None:
+def _draw_differences(axes: Axes, gaps: dict[float, Difference], pen: Pen) -> None:
     """Each arm is moved a little to one side, so that no interval hides another."""
-    lines = axes.plot(list(gaps), [gap.mean for gap in gaps.values()], **look.options())
+    lines = axes.plot(list(gaps), [gap.mean for gap in gaps.values()], **pen.options())
     for at, gap in gaps.items():
-        lines += axes.plot([at] * 2, gap.interval or [gap.mean] * 2, color=look.colour)
-    shift = ScaledTranslation((look.offset - 0.5) * _SPREAD_INCHES, 0, axes.figure.dpi_scale_trans)
+        lines += axes.plot([at] * 2, gap.interval or [gap.mean] * 2, color=pen.colour)
+    shift = ScaledTranslation((pen.offset - 0.5) * _SPREAD_INCHES, 0, axes.figure.dpi_scale_trans)
     for line in lines:  # after plotting, or the axes' limits would not follow the lines
         line.set_transform(axes.transData + shift)

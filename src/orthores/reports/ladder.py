@@ -169,20 +169,20 @@ def ladder_figure(name: str, ladder: Ladder, sheet: Sheet, score: Score) -> Plot
     arms = [arm for arm in sheet.chosen(whole.arms) if len(ladder.points(arm.name, "FLOPs", score))]
     if not arms:
         return None
-    looks, scored_on = style.arm_looks(whole), ladder.rungs[0].scored_on
+    pens, scored_on = style.arm_pens(whole), ladder.rungs[0].scored_on
     timed = is_wide and any(len(ladder.points(arm.name, "time", score)) for arm in arms)
     every = [run for arm in arms for _, one in ladder.along(arm.name) for run in one.done]
     timed = timed and not time_obstacle(every)
     measures = ["FLOPs", "time"] if timed else ["FLOPs"]
     gaps = {arm.name: rows for arm in arms if len(rows := _gaps(ladder, arm.name, score))}
     count = len(measures) + bool(gaps)
-    entries = [(looks[arm.name].handle(), style.plain(sheet.name(arm))) for arm in arms]
+    entries = [(pens[arm.name].handle(), style.plain(sheet.name(arm))) for arm in arms]
     figure, grid = sheet.panels(
         *((1, count, 2.3) if is_wide else (count, 1, 1.7)), entries, ladder.name
     )
     for axes, measure in zip(grid.flat, measures, strict=False):
         for arm in arms:
-            _draw_law(axes, ladder, arm.name, measure, score, looks[arm.name])
+            _draw_law(axes, ladder, arm.name, measure, score, pens[arm.name])
         axes.set(xscale="log", xlabel=_AXES[measure], ylabel=style.score_axis(score, scored_on))
     caption = (
         "A mark is a run, and a line the power law that is fitted to an arm's runs, where one "
@@ -192,9 +192,9 @@ def ladder_figure(name: str, ladder: Ladder, sheet: Sheet, score: Score) -> Plot
         axes = grid.flat[-1]
         axes.axhline(0, color="0.3", linewidth=0.8)
         for arm_name, (compute, mean, low, high) in ((n, rows.T) for n, rows in gaps.items()):
-            axes.plot(compute, mean, **looks[arm_name].options())
+            axes.plot(compute, mean, **pens[arm_name].options())
             axes.fill_between(
-                compute, low, high, color=looks[arm_name].colour, alpha=0.15, linewidth=0
+                compute, low, high, color=pens[arm_name].colour, alpha=0.15, linewidth=0
             )
         baseline = style.plain(sheet.name(whole.baseline), 20)
         axes.set(
@@ -218,10 +218,10 @@ def _log_ticks(axis: Axis) -> None:
 
 
 def _draw_law(
-    axes: Axes, ladder: Ladder, name: str, measure: str, score: Score, look: style.Look
+    axes: Axes, ladder: Ladder, name: str, measure: str, score: Score, pen: style.Pen
 ) -> None:
     points, whole = ladder.points(name, measure, score), ladder.whole
-    marks: dict[str, Any] = look.options() | {"linestyle": ""}
+    marks: dict[str, Any] = pen.options() | {"linestyle": ""}
     axes.plot(points["compute"], points["loss"], **marks)
     is_baseline = whole.baseline is not None and name == whole.baseline.name
     # The baseline's law is the one that it has beside the first other arm.
@@ -232,7 +232,7 @@ def _draw_law(
     if found := next((fit for fit in fits if isinstance(fit, Advantage)), None):
         law = found.baseline_law if is_baseline else found.arm_law
         compute = np.geomspace(points["compute"].min(), points["compute"].max())
-        axes.plot(compute, law.loss(compute), color=look.colour, linestyle=look.dashes)
+        axes.plot(compute, law.loss(compute), color=pen.colour, linestyle=pen.dashes)
 
 
 def _gaps(ladder: Ladder, name: str, score: Score) -> np.ndarray:
@@ -258,14 +258,14 @@ def tuned_figure(name: str, ladder: Ladder) -> Plot | None:
                     found[key][arm.name].append((size, value, bool(arm.trials)))
     if not found:
         return None
-    looks = style.arm_looks(whole)
-    entries = [(looks[arm.name].handle(), style.plain(arm.name)) for arm in whole.arms]
+    pens = style.arm_pens(whole)
+    entries = [(pens[arm.name].handle(), style.plain(arm.name)) for arm in whole.arms]
     sheet = Sheet(max(5.5, 3.6 * len(found)))
     figure, (row,) = sheet.panels(1, len(found), 2.5, entries, ladder.name)
     for axes, (key, arms) in zip(row, found.items(), strict=True):
         for arm_name, points in arms.items():
             size, value, was_tuned = np.array(points).T
-            options: dict[str, Any] = looks[arm_name].options() | {"markersize": 6}
+            options: dict[str, Any] = pens[arm_name].options() | {"markersize": 6}
             axes.plot(size, value, **options)
             filled: dict[str, Any] = options | {"fillstyle": "full", "linestyle": ""}
             axes.plot(size[was_tuned > 0], value[was_tuned > 0], **filled)

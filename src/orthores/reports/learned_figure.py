@@ -75,7 +75,7 @@ def _is_polar(stream: ArmStream, parameter: str) -> bool:
 def _draw_scalar(axes: Axes, stream: ArmStream, parameter: str, sites: dict) -> None:
     for site, colour in sites.items():
         seeds = stream.curves[site, parameter]
-        style.draw_band(axes, seeds.index, seeds, style.Look(colour))
+        style.draw_band(axes, seeds.index, seeds, style.Pen(colour))
         for end in "min", "max":
             if (ends := stream.curves.get((site, f"{parameter}.{end}"))) is not None:
                 axes.plot(ends.index, ends.mean(axis=1), ":", color=colour)

@@ -37,9 +37,9 @@ def curve_figure(name: str, group: Group) -> Plot | None:
     ]
     if not read:
         return None
-    looks = style.arm_looks(group)
+    pens = style.arm_pens(group)
     entries = [
-        (looks[arm.name].handle(), style.arm_label(arm, curves["train/loss"].shape[1]))
+        (pens[arm.name].handle(), style.arm_label(arm, curves["train/loss"].shape[1]))
         for arm, curves in read
     ]
     rows = {tag: label for tag, label in labels.items() if any(tag in c for _, c in read)}
@@ -57,10 +57,10 @@ def curve_figure(name: str, group: Group) -> Plot | None:
             if tag not in curves:
                 continue
             seeds = _thinned(curves[tag], window) if tag == "train/loss" else curves[tag]
-            style.draw_band(by_step, seeds.index, seeds, looks[arm.name])
+            style.draw_band(by_step, seeds.index, seeds, pens[arm.name])
             if len(clock := curves.get(_CLOCK, ())):
                 seconds, timed = _on_the_clock(seeds, clock)
-                style.draw_band(by_clock, seconds / unit, timed, looks[arm.name])
+                style.draw_band(by_clock, seconds / unit, timed, pens[arm.name])
         by_step.set_ylabel(label)
     style.step_axis(grid[-1, 0])
     grid[-1, 1].set(xlabel=clock_label, xlim=(0, None))
@@ -151,11 +151,11 @@ def _bands(
     group: Group, sheet: Sheet, curves: Sequence[tuple[Arm, np.ndarray, pd.DataFrame]]
 ) -> tuple[Figure, Axes, str]:
     """One panel with each arm's seeds against its own x, and the start of the caption."""
-    looks = style.arm_looks(group)
-    legend = [(looks[arm.name].handle(), sheet.label(arm, n.shape[1])) for arm, _, n in curves]
+    pens = style.arm_pens(group)
+    legend = [(pens[arm.name].handle(), sheet.label(arm, n.shape[1])) for arm, _, n in curves]
     figure, ((axes,),) = sheet.panels(1, 1, min(0.55 * sheet.width, 2.4), legend, group.name)
     for arm, x, seeds in curves:
-        style.draw_band(axes, x, seeds, looks[arm.name])
+        style.draw_band(axes, x, seeds, pens[arm.name])
     counts = {arm.name: seeds.shape[1] for arm, _, seeds in curves}
     return figure, axes, f"{sheet.seeds_note(group.arms, counts)} {style.BAND_NOTE}"
 
@@ -208,11 +208,11 @@ def _draw_differences(axes: Axes, rows: list[_Row], score: Score, sheet: Sheet) 
             where = axes.get_yaxis_transform()
             axes.text(0.02, place, why, transform=where, va="center", size="small", color="0.3")
             continue
-        look = style.arm_looks(group)[arm.name]
+        pen = style.arm_pens(group)[arm.name]
         axes.plot(found.gaps, [place] * found.pairs, "|", color="0.45", markersize=7, mew=0.6)
         if found.interval:
-            axes.plot(found.interval, [place] * 2, color=look.colour, linewidth=1.5)
-        axes.plot(found.mean, place, look.marker, color=look.colour, markersize=5)
+            axes.plot(found.interval, [place] * 2, color=pen.colour, linewidth=1.5)
+        axes.plot(found.mean, place, pen.marker, color=pen.colour, markersize=5)
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.grid(False, axis="y")
     axes.tick_params("y", length=0)

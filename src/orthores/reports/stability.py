@@ -60,15 +60,15 @@ def gradient_figure(name: str, group: Group) -> Plot | None:
             found[arm.name] = pd.concat(seeds, axis=1).dropna()
     if not found:
         return None
-    looks, arms = style.arm_looks(group), [arm for arm in group.arms if arm.name in found]
-    entries = [(looks[a.name].handle(), style.arm_label(a, found[a.name].shape[1])) for a in arms]
+    pens, arms = style.arm_pens(group), [arm for arm in group.arms if arm.name in found]
+    entries = [(pens[a.name].handle(), style.arm_label(a, found[a.name].shape[1])) for a in arms]
     figure, ((axes,),) = Sheet().panels(1, 1, 2.6, entries, group.name)
     tags = list(
         dict.fromkeys(tag for seeds in sorted(found.values(), key=len)[::-1] for tag in seeds.index)
     )
     for arm in arms:
         seeds = found[arm.name]
-        style.draw_band(axes, [*map(tags.index, seeds.index)], seeds, looks[arm.name])
+        style.draw_band(axes, [*map(tags.index, seeds.index)], seeds, pens[arm.name])
     style.site_axis(axes, [tag.removeprefix("grad_norm/") for tag in tags])
     axes.set(ylabel="Norm of the gradient", ylim=(0, None))
     caption = f"Each norm is a run's median, taken before clipping. {style.BAND_NOTE}"
@@ -174,17 +174,17 @@ def sensitivity_contents(comparison: Comparison) -> Iterator[Plot | Table]:
 
 def _rate_figure(found: list[tuple[_Curve, pd.DataFrame]], names: list[str]) -> Plot:
     arms = [Arm(name, [curve.example]) for name, (curve, _) in zip(names, found, strict=True)]
-    looks = list(style.arm_looks(Group("", arms, None, [])).values())
-    entries = [(look.handle(), style.plain(name)) for look, name in zip(looks, names, strict=False)]
+    pens = list(style.arm_pens(Group("", arms, None, [])).values())
+    entries = [(pen.handle(), style.plain(name)) for pen, name in zip(pens, names, strict=False)]
     panels = {"Last validation loss": [losses for _, losses in found]}
     spikes = [curve.spikes() for curve, _ in found]
     if not any(table.empty for table in spikes):
         panels["Loss spikes in a run"] = spikes
     figure, (row,) = Sheet().panels(1, len(panels), 2.4, entries)
     for axes, (label, tables) in zip(row, panels.items(), strict=True):
-        for look, seeds in zip(looks, tables, strict=False):
-            axes.plot(seeds.index, seeds.mean(axis=1), **look.options())
-            axes.plot(seeds.index, seeds, ".", color=look.colour, alpha=0.4, markersize=3)
+        for pen, seeds in zip(pens, tables, strict=False):
+            axes.plot(seeds.index, seeds.mean(axis=1), **pen.options())
+            axes.plot(seeds.index, seeds, ".", color=pen.colour, alpha=0.4, markersize=3)
         axes.set(xscale="log", xlabel="Learning rate", ylabel=label)
     caption = f"Lines are means over seeds, and dots single runs. {_SPIKE_NOTE}"
     return Plot("rates", "Loss against the learning rate", caption, figure)

@@ -55,10 +55,10 @@ def statistic_figures(suffix: str, group: Group, streams: list[ArmStream]) -> It
 
 
 def _draw(group: Group, streams: list[ArmStream], names: list[str], parts: _Parts) -> Figure:
-    looks = style.arm_looks(group)
+    pens = style.arm_pens(group)
     if len(parts) > 1:  # the dashes are needed for the parts, and the marks still tell the arms
-        looks = {name: replace(look, dashes="-") for name, look in looks.items()}
-    entries = [(looks[s.arm.name].handle(), style.arm_label(s.arm, s.seeds)) for s in streams]
+        pens = {name: replace(pen, dashes="-") for name, pen in pens.items()}
+    entries = [(pens[s.arm.name].handle(), style.arm_label(s.arm, s.seeds)) for s in streams]
     entries += [(Line2D([], [], color="0.3", ls=ls), text) for ls, text in parts.values() if text]
     height = 1.6 + 1 / len(names)  # an inch is for the sites' names
     figure, grid = Sheet(9).panels(len(names), 2, height, entries, group.name, sharex="col")
@@ -73,10 +73,8 @@ def _draw(group: Group, streams: list[ArmStream], names: list[str], parts: _Part
                     if len(seeds := stream.curves.get((site, name + part), pd.DataFrame()))
                 }
                 if curves:
-                    look = looks[stream.arm.name]
-                    _draw_curves(
-                        by_step, by_site, curves, replace(look, dashes=line or look.dashes)
-                    )
+                    pen = pens[stream.arm.name]
+                    _draw_curves(by_step, by_site, curves, replace(pen, dashes=line or pen.dashes))
         by_step.set_ylabel(LABELS.get(name) or style.wrapped(name, 21, lines=2))
         for axes in by_step, by_site:
             style.compact_ticks(axes.yaxis, 4)
@@ -88,13 +86,13 @@ def _draw(group: Group, streams: list[ArmStream], names: list[str], parts: _Part
 
 
 def _draw_curves(
-    by_step: Axes, by_site: Axes, curves: dict[int, pd.DataFrame], look: style.Look
+    by_step: Axes, by_site: Axes, curves: dict[int, pd.DataFrame], pen: style.Pen
 ) -> None:
     """`curves` has the steps by seeds of each site, under its place in the forward pass."""
     # At the steps that all sites have, and for the seeds that all have.
     first, *others = curves.values()
     mean = (sum(others, first) / len(curves)).dropna(axis=1, how="all").dropna()
     if not mean.empty:
-        style.draw_band(by_step, mean.index, mean, look)
+        style.draw_band(by_step, mean.index, mean, pen)
     last = pd.DataFrame([seeds.iloc[-1] for seeds in curves.values()]).dropna(axis=1)
-    style.draw_band(by_site, np.array(list(curves)), last, look)
+    style.draw_band(by_site, np.array(list(curves)), last, pen)

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from orthores.reports import style
 from orthores.reports.streams import ArmStream, Sites, last_step
-from orthores.reports.style import Look, Plot, Sheet
+from orthores.reports.style import Pen, Plot, Sheet
 
 _VECTORS = {"x": "x", "f": "f", "f_par": r"f_\parallel", "f_perp": r"f_\perp"}
 SYMBOLS = {
@@ -70,7 +70,7 @@ def against_step(name: str, sites: Sites, sheet: Sheet) -> Plot:
     columns, is_wrapped = len(bands[0]), len(bands) > 1
     height = float(np.clip(0.65 * sheet.width / columns, 0.85, 1.6)) + 0.3 * is_wrapped
     figure, grid = sheet.panels(len(rows), columns, height, legend, sites.group.name)
-    looks, end = style.arm_looks(sites.group), last_step(sites.streams) or 1
+    pens, end = style.arm_pens(sites.group), last_step(sites.streams) or 1
     # The panels of a block that stand above each other share a title and the steps' labels.
     stacks: dict[tuple[int, bool, str], list[Axes]] = {}
     for (statistic, band, kind), row in zip(rows, grid, strict=True):
@@ -78,7 +78,7 @@ def against_step(name: str, sites: Sites, sheet: Sheet) -> Plot:
             if (site := sites.names[kind].get(block)) is None:
                 axes.remove()
                 continue
-            _draw_panel(axes, sites.streams, looks, site, statistic)
+            _draw_panel(axes, sites.streams, pens, site, statistic)
             axes.set_xlim(0, end)
             axes.tick_params(labelbottom=False)
             if not kind:
@@ -117,18 +117,18 @@ def _transition_legend(sites: Sites) -> list[tuple[Line2D, str]]:
 
 
 def _draw_panel(
-    axes: Axes, streams: list[ArmStream], looks: dict[str, Look], site: str, statistic: str
+    axes: Axes, streams: list[ArmStream], pens: dict[str, Pen], site: str, statistic: str
 ) -> None:
     marks = []
     for stream in streams:
-        seeds, look = stream.curves.get((site, statistic)), looks[stream.arm.name]
+        seeds, pen = stream.curves.get((site, statistic)), pens[stream.arm.name]
         if seeds is None or seeds.empty:
             continue
-        style.draw_band(axes, seeds.index, seeds, look)
+        style.draw_band(axes, seeds.index, seeds, pen)
         step = stream.transition_step(site)
         if step is not None:
             marks.append(
-                (step, float(np.interp(step, seeds.index, seeds.mean(axis=1))), look.colour)
+                (step, float(np.interp(step, seeds.index, seeds.mean(axis=1))), pen.colour)
             )
     low, high = axes.get_ylim()
     if statistic == "cos" and low < 0 < high:
@@ -181,7 +181,7 @@ def against_depth(name: str, sites: Sites, sheet: Sheet, step: int | None = None
     shape = len(sites.statistics), len(sites.names)
     row_height = float(np.clip(0.6 * sheet.width / shape[1], 0.9, 1.5))
     figure, grid = sheet.panels(*shape, row_height, sites.legend(sheet, notes), sites.group.name)
-    looks = style.arm_looks(sites.group)
+    pens = style.arm_pens(sites.group)
     for statistic, row in zip(sites.statistics, grid, strict=True):
         for by_block, axes in zip(sites.names.values(), row, strict=True):
             for stream in sites.streams:
@@ -193,7 +193,7 @@ def against_depth(name: str, sites: Sites, sheet: Sheet, step: int | None = None
                 }
                 if at:
                     table = pd.DataFrame(list(at.values())).dropna(axis=1)
-                    style.draw_band(axes, list(at), table, looks[stream.arm.name])
+                    style.draw_band(axes, list(at), table, pens[stream.arm.name])
             if _spans_decades(np.concatenate([[], *(line.get_ydata() for line in axes.lines)])):
                 axes.set_yscale("log")
             else:

@@ -100,9 +100,9 @@ class Sites:
         return min((seeds.shape[1] for seeds in self.curves(stream)), default=0)
 
     def legend(self, sheet: Sheet, notes: Mapping[str, str] = {}) -> list[tuple[Artist, str]]:
-        looks = style.arm_looks(self.group)
+        pens = style.arm_pens(self.group)
         return [
-            (looks[s.arm.name].handle(), sheet.label(s.arm, n) + notes.get(s.arm.name, ""))
+            (pens[s.arm.name].handle(), sheet.label(s.arm, n) + notes.get(s.arm.name, ""))
             for s in self.streams
             if (n := self.seeds(s))
         ]

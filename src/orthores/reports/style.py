@@ -77,7 +77,7 @@ class Plot:
 
 
 @dataclass(frozen=True)
-class Look:
+class Pen:
     """How a line is drawn. Arms differ in dashes and marks, so they can be told apart in grey."""
 
     colour: ColorType
@@ -133,10 +133,10 @@ def score_axis(score: Score, scored_on: str = "Validation") -> str:
     return f"{plain(scored_on, 14)} {plain(score.label, 18)}\n{BETTER[score.mode]} is better"
 
 
-def arm_looks(group: Group) -> dict[str, Look]:
+def arm_pens(group: Group) -> dict[str, Pen]:
     colours = _arm_colours(group)
     return {
-        arm.name: Look(
+        arm.name: Pen(
             colours[arm.name],
             _DASHES[index % len(_DASHES)],
             _MARKERS[index % len(_MARKERS)],
@@ -248,18 +248,18 @@ def aligned(seeds: pd.DataFrame) -> pd.DataFrame:
     return table.interpolate("index", limit_area="inside").dropna()
 
 
-def draw_band(axes: Axes, x: Any, seeds: pd.DataFrame, look: Look) -> None:
+def draw_band(axes: Axes, x: Any, seeds: pd.DataFrame, pen: Pen) -> None:
     values = seeds.to_numpy()
-    mean, options = values.mean(axis=1), look.options()
+    mean, options = values.mean(axis=1), pen.options()
     if len(mean) > _MARK_ALL_UP_TO:
-        shares = (np.arange(_MARKS_ON_A_LINE) + look.offset) / _MARKS_ON_A_LINE
+        shares = (np.arange(_MARKS_ON_A_LINE) + pen.offset) / _MARKS_ON_A_LINE
         options["markevery"] = (shares * len(mean)).astype(int).tolist()
     elif len(mean) == 1:
-        options["marker"] = look.marker or "o"
+        options["marker"] = pen.marker or "o"
     axes.plot(x, mean, **options)
     if values.shape[1] > 1:
         std = values.std(axis=1, ddof=1)
-        axes.fill_between(x, mean - std, mean + std, color=look.colour, alpha=0.15, linewidth=0)
+        axes.fill_between(x, mean - std, mean + std, color=pen.colour, alpha=0.15, linewidth=0)
 
 
 def compact_ticks(axis: Any, count: int, *, integer: bool = False) -> None:

@@ -48,14 +48,14 @@ def tuning_figure(name: str, group: Group, sheet: Sheet | None = None) -> Plot |
     if not (scores := list(dict.fromkeys(run.scores[0] for run in started))):
         return None
     keys = list(dict.fromkeys(key for arm in arms for key in arm.trials[0].values))
-    sheet, looks = sheet or Sheet(max(5.5, 3.6 * len(keys))), style.arm_looks(group)
-    entries = [(looks[arm.name].handle(), style.plain(sheet.name(arm))) for arm in arms]
+    sheet, pens = sheet or Sheet(max(5.5, 3.6 * len(keys))), style.arm_pens(group)
+    entries = [(pens[arm.name].handle(), style.plain(sheet.name(arm))) for arm in arms]
     height = min(2.7, 0.7 * sheet.width)
     figure, grid = sheet.panels(len(scores), len(keys), height, entries, group.name)
     for score, row in zip(scores, grid, strict=True):
         judged = [arm for arm in arms if any(t.run.scores[:1] == (score,) for t in arm.trials)]
         for key, axes in zip(keys, row, strict=True):
-            _draw(axes, [arm for arm in judged if key in arm.trials[0].values], key, score, looks)
+            _draw(axes, [arm for arm in judged if key in arm.trials[0].values], key, score, pens)
         row[0].set_ylabel(style.score_axis(score))
     caption = (
         "Each point is one run, on a seed that the comparison does not use. A filled mark is the "
@@ -66,18 +66,14 @@ def tuning_figure(name: str, group: Group, sheet: Sheet | None = None) -> Plot |
     return Plot(name, style.titled("Tuning", group), caption, figure)
 
 
-def _draw(
-    axes: Axes, arms: list[Arm], key: str, score: Score, looks: dict[str, style.Look]
-) -> None:
+def _draw(axes: Axes, arms: list[Arm], key: str, score: Score, pens: dict[str, style.Pen]) -> None:
     places = _lay_out(axes, [trial.values[key] for arm in arms for trial in arm.trials])
     crossed = 0
     for arm in arms:
         at = {x: [t for t in arm.trials if _shown(t.values[key]) == v] for v, x in places.items()}
-        look = looks[arm.name]
-        axes.plot(
-            list(at), [_best_score(trials, score) for trials in at.values()], **look.options()
-        )
-        filled: dict[str, Any] = look.options() | {"fillstyle": "full", "markersize": 7}
+        pen = pens[arm.name]
+        axes.plot(list(at), [_best_score(trials, score) for trials in at.values()], **pen.options())
+        filled: dict[str, Any] = pen.options() | {"fillstyle": "full", "markersize": 7}
         for trial in arm.trials:
             if trial.is_best and trial.score is not None:
                 axes.plot(places[_shown(trial.values[key])], trial.score, **filled)
@@ -87,7 +83,7 @@ def _draw(
             crossed += 1
             inset = _CROSS_STEP * crossed
             heights = [1 - inset if score.mode == "min" else inset] * len(lost)
-            axes.plot(lost, heights, "x", color=look.colour, transform=axes.get_xaxis_transform())
+            axes.plot(lost, heights, "x", color=pen.colour, transform=axes.get_xaxis_transform())
     axes.margins(y=0.08 + 2 * _CROSS_STEP * crossed)
     axes.set_xlabel(style.option_name(key))
 
