@@ -4,7 +4,7 @@ title: Residual rules from shallow to deep
 base: ../compare.yaml
 settings:
   model.heads: 1  # rotary positions could not split the narrowest shape in two
-  model.compile: true  # but not under rules whose blocks differ, as each would compile anew
+  model.compile: true  # but not under Attention Residuals, where each block would compile anew
   data.name: text
   trainer.max_steps: 600
 grid:
@@ -20,7 +20,7 @@ arms:
     model.policy: HyperConnections
     <<: &own_rate {policy_lr_scale: 0.25, tune: {policy_lr_scale: auto}}
   attention_residuals: {model.policy: AttentionResiduals, model.compile: false, <<: *own_rate}
-  norm_scale: {model.policy: NormScale, model.compile: false}
+  norm_scale: {model.policy: NormScale}
   keel: {model.policy: Keel, <<: *own_rate}
   deep_norm: {base: ../policies/deep_norm.yaml}
 seeds: [0, 1, 2, 3, 4]

@@ -12,8 +12,10 @@ from orthores.policies import (
     AttentionResiduals,
     HyperConnections,
     Linear,
+    NormScale,
     Orthogonal,
     ReZero,
+    SiameseNorm,
     Switch,
 )
 from orthores.residual import projection
@@ -164,8 +166,16 @@ def test_a_run_on_a_cpu_compiles_by_its_flops(limit, expected, tmp_path, monkeyp
     assert f'"compiled": {expected}' in (tmp_path / "launches.json").read_text()
 
 
-@pytest.mark.parametrize("policy", [Orthogonal(), HyperConnections(mixing="sinkhorn")])
-def test_blocks_share_a_graph_and_the_loss_is_compiled(policy):
+@pytest.mark.parametrize(
+    ("policy", "kinds_of_block"),
+    [
+        (Orthogonal(), 1),
+        (HyperConnections(mixing="sinkhorn"), 1),
+        (NormScale(), 1),
+        (SiameseNorm(), 2),
+    ],
+)
+def test_blocks_share_a_graph_and_the_loss_is_compiled(policy, kinds_of_block):
     def graphs_of(depth):
         torch.compiler.reset()
         task, graphs = LanguageModel(tiny_gpt(policy, depth=depth)), []
@@ -175,5 +185,5 @@ def test_blocks_share_a_graph_and_the_loss_is_compiled(policy):
 
     few, many = graphs_of(2), graphs_of(5)
     assert len(few) == len(many)
-    assert sum("scaled_dot_product_attention" in code for code in many) == 1
+    assert sum("scaled_dot_product_attention" in code for code in many) == kinds_of_block
     assert sum("cross_entropy" in code for code in many) == 1

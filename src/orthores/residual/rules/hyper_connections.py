@@ -29,7 +29,7 @@ _SINKHORN_ROUNDS = 20
 class HyperConnections(Policy):
     """Several streams X, and X' = R^T X + b F(N(a^T X)) with learned a, R and b.
 
-    It starts as the inner rule. The head reads the streams' mean.
+    It starts as the inner rule, except in mHC-lite. The head reads the streams' mean.
 
     Args:
         streams: The number of streams.

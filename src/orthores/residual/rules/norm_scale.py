@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from orthores.residual.policy import Policy, SiteInfo
@@ -20,13 +21,18 @@ class NormScale(Policy):
     inner: Policy = Linear()
 
     def build(self, site: SiteInfo) -> nn.Module:
-        return _NormScaleUpdate((site.block + 1) ** -0.5, build_inner(self.inner, site))
+        return _NormScaleUpdate(site, build_inner(self.inner, site))
 
 
 class _NormScaleUpdate(Update):
-    def __init__(self, factor: float, inner: nn.Module) -> None:
+    blocks_so_far: Tensor
+
+    def __init__(self, site: SiteInfo, inner: nn.Module) -> None:
         super().__init__()
-        self.factor, self.inner = factor, inner
+        self.inner = inner
+        # A Python number that differs by block would make each block compile anew.
+        self.register_buffer("blocks_so_far", torch.tensor(site.block + 1), persistent=False)
 
     def forward(self, x: Tensor, norm: Layer, branch: Layer) -> Tensor:
-        return self.inner(x, branch(self.factor * norm(x)))
+        factor = self.blocks_so_far.to(x.dtype).rsqrt()
+        return self.inner(x, branch(factor * norm(x)))

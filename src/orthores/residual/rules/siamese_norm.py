@@ -28,9 +28,13 @@ class SiameseNorm(Policy):
 
 
 class _SiameseUpdate(Update):
+    blocks_so_far: Tensor
+
     def __init__(self, site: SiteInfo, inner: nn.Module) -> None:
         super().__init__()
-        self.inner, self.factor = inner, (2 * (site.block + 1)) ** -0.5
+        self.inner = inner
+        # A Python number that differs by block would make each block compile anew.
+        self.register_buffer("blocks_so_far", torch.tensor(site.block + 1), persistent=False)
         self.gains = nn.Parameter(torch.ones(2, site.width))  # a row for each stream's norm
         self.head_gains = nn.Parameter(torch.ones(2, site.width)) if site.is_last else None
 
@@ -43,7 +47,8 @@ class _SiameseUpdate(Update):
     def forward(self, state: Pair, norm: Layer, branch: Layer) -> Pair:
         post, normed_pre = _both_normed(state, self.gains)
         f = branch(norm(post + normed_pre))
-        return self.inner(post, self.factor * f), self.inner(state[1], f)
+        factor = (2 * self.blocks_so_far.to(post.dtype)).rsqrt()
+        return self.inner(post, factor * f), self.inner(state[1], f)
 
     def leave(self, state: Pair) -> Tensor:
         assert self.head_gains is not None
