@@ -68,7 +68,9 @@ def test_two_ranks_validate_by_step_and_stop_on_a_stream_statistic(tmp_path):
     assert (result_of(tmp_path)["steps"], result_of(tmp_path)["val_epochs"]) == (9, 3)
 
 
-@pytest.mark.parametrize("monitor", ["train/loss", "train/grad_norm", "x_norm/blocks.1.mlp"])
+@pytest.mark.parametrize(
+    "monitor", ["train/loss", "train/grad_norm", "grad_norm/block1", "x_norm/blocks.1.mlp"]
+)
 def test_a_model_checkpoint_monitors_any_logged_value(tmp_path, monitor):
     keep = {"class_path": "ModelCheckpoint", "init_args": {"monitor": monitor, "filename": "kept"}}
     fit(tmp_path, *VIT, "--stream.every_n_steps=4", *flags({"trainer.callbacks": [keep]}))

@@ -36,7 +36,7 @@ _File = str | os.PathLike[str]
 
 _NEWEST = "last"
 _USE_INIT_FROM = "to start a new run from its weights, use --init_from"
-_ALWAYS_LOGGED = ("train/", "progress/", "lr/")
+_ALWAYS_LOGGED = ("train/", "grad_norm/", "progress/", "lr/")
 
 
 def fit(
