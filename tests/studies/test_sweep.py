@@ -84,6 +84,15 @@ def test_runs_come_seed_by_seed(sweep, capsys):
     assert total.startswith("# Left to train: 16 steps in 4 runs, and ")
 
 
+def test_a_warning_about_a_run_names_its_arm_once(sweep, study, recwarn):
+    slow = "{model.policy: Orthogonal, schedule.warmup_epochs: 99}"
+    tuned = "tune: {optimizer.lr: [1e-3, 2e-3]}"
+    study.write_text(STUDY.replace("{model.policy: Orthogonal}", slow) + tuned)
+    assert sweep("--dry_run") == 0
+    warned = [str(warning.message) for warning in recwarn if "warm-up" in str(warning.message)]
+    assert warned == ["orthogonal: the run ends within its warm-up of 99 epochs"]
+
+
 def test_a_dry_run_counts_the_flops_that_the_runs_then_take(sweep, launched, out, capsys):
     assert sweep("--dry_run", "--time_steps=4") == 0
     said = capsys.readouterr().out

@@ -1,9 +1,10 @@
 """A study's runs, each checked and set against what the sweep's folder already holds."""
 
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -129,15 +130,19 @@ def plan_sweep(
     cells = with_starts(study, cells, seeds, overrides)
     flags = {entry.key: entry.value for entry in read_arguments(overrides)}
     names.refuse_tuned_overrides({key for c in cells for key in study.tuned_options(c)}, flags)
-    warnings = names.check_overrides(cells, flags)
+    noted = names.check_overrides(cells, flags)
     names.refuse_overruled_arms(study.path, cells, study.shared)
+    warn_once = cache(warnings.warn)  # an arm is checked at each of its tuned values
 
     def check(cell: Cell) -> CheckedRun:
         try:
-            run = check_fit(_fit_arguments(cell, overrides, seeds[0]))
+            with warnings.catch_warnings(record=True) as caught:
+                run = check_fit(_fit_arguments(cell, overrides, seeds[0]))
             names.refuse_dropped_values(cell, run.settings)
         except InputError as error:
             raise InputError(f"{study.path}: {cell.label}: {error}") from error
+        for warning in caught:
+            warn_once(f"{cell.name}: {warning.message}", warning.category)
         return run
 
     origins = {cell.name: _origins(study, cell, check, flags) for cell in cells}
@@ -165,10 +170,10 @@ def plan_sweep(
     names.refuse_other_units(study.path, [(cell, run.settings) for cell, run in checked.values()])
     names.refuse_unlike_trials(study.path, [(cell, run.basis) for cell, run in checked.values()])
     described = [(cell, run.settings, run.data_root) for cell, run in checked.values()]
-    warnings += names.check_distinct(study.path, described)
+    noted += names.check_distinct(study.path, described)
     runs.sort(key=lambda run: -1 if run.cell.is_trial else seeds.index(run.seed))
     trial_at = partial(planned, seed=study.tune_seed)
-    return Plan(study, out, runs, warnings, seeds, cells, origins, trial_at)
+    return Plan(study, out, runs, noted, seeds, cells, origins, trial_at)
 
 
 def _origins(
