@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -132,7 +132,7 @@ def plan_sweep(
     names.refuse_tuned_overrides({key for c in cells for key in study.tuned_options(c)}, flags)
     noted = names.check_overrides(cells, flags)
     names.refuse_overruled_arms(study.path, cells, study.shared)
-    warn_once = cache(warnings.warn)  # an arm is checked at each of its tuned values
+    warned: set[str] = set()  # an arm is checked again at each of its tuned values
 
     def check(cell: Cell) -> CheckedRun:
         try:
@@ -142,7 +142,10 @@ def plan_sweep(
         except InputError as error:
             raise InputError(f"{study.path}: {cell.label}: {error}") from error
         for warning in caught:
-            warn_once(f"{cell.name}: {warning.message}", warning.category)
+            message = f"{cell.name}: {warning.message}"
+            if message not in warned:
+                warned.add(message)
+                warnings.warn(message, warning.category, stacklevel=1)
         return run
 
     origins = {cell.name: _origins(study, cell, check, flags) for cell in cells}
