@@ -103,7 +103,8 @@ def inspect_with(
         raise InputError(f"max_examples must be 1 or more, not {cap}")
     further, rows = list(by_name(statistics).values()), list[dict[str, Any]]()
     if out:
-        (out := out.expanduser()).mkdir(parents=True, exist_ok=True)
+        out = out.expanduser()
+        out.mkdir(parents=True, exist_ok=True)
 
     def measure(model: str | None, score: str | None, **names: Any) -> _Finding:
         with fixed_randomness("inspect"), exact_float32():

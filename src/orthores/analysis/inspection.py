@@ -202,7 +202,8 @@ class _WholeStream(StreamRecorder):
             rows = tokens - self._origins.setdefault(call, tokens.mean(0))
             rows = nn.functional.pad(rows, (0, 1), value=1)
             self._moments[call] = (rows.T @ rows).cpu().double() + self._moments.get(call, 0)
-        if (mix := readings.get("mix")) is not None and mix.shape[2:] == (mix.shape[-1],) * 2:
+        mix = readings.get("mix")
+        if mix is not None and mix.shape[2:] == (mix.shape[-1],) * 2:
             # Each token's own product, as in mHC's paper (Xie et al., arXiv 2512.24880).
             self._product = product = mix if self._product is None else self._product @ mix
             sums = {"forward_gain": product.sum(-2), "backward_gain": product.sum(-1)}
@@ -210,7 +211,8 @@ class _WholeStream(StreamRecorder):
 
     def extent(self, call: str) -> dict[str, float]:
         found = {"largest_activation": self._largest[call].item()}
-        if (moments := self._moments.get(call)) is not None and moments.isfinite().all():
+        moments = self._moments.get(call)
+        if moments is not None and moments.isfinite().all():
             sums, count = moments[-1, :-1], moments[-1, -1]
             scatter = moments[:-1, :-1] - sums.outer(sums) / count
             found["effective_rank"] = math.exp(spectral_entropy(scatter.numpy()))

@@ -39,7 +39,8 @@ def main(args: list[str]) -> int:
         raise InputError(f"--ranks must be 1 or more, not {options.ranks}")
     if not options.out.absolute().parent.is_dir() or options.out.is_dir():
         raise InputError(f"--out {options.out}: must be a file in a folder that exists")
-    if (launcher := find_launcher()).name:
+    launcher = find_launcher()
+    if launcher.name:
         raise InputError(f"doctor starts its own ranks; have {launcher.name} start one process")
     findings = []
     with tempfile.TemporaryDirectory() as scratch:

@@ -29,7 +29,8 @@ def print_totals(plan: Plan, timed_steps: int | None) -> None:
     later = [arm.run(seed) for arm in tunings(plan) if not arm.is_finished for seed in plan.seeds]
     left = [(run, run.checked.steps) for run in later]
     for run in plan.runs:
-        if not (result := run.result()).has_ended:
+        result = run.result()
+        if not result.has_ended:
             left.append((run, run.checked.steps - result.steps))
     total = f"# Left to train: {sum(steps for _, steps in left):,} steps in {len(left):,} runs"
     if all(run.checked.step_flops for run, _ in left):

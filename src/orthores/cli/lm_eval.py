@@ -29,7 +29,8 @@ def check_arguments(args: list[str]) -> argparse.Namespace:
     add("--out", type=Path, help="the file for the harness's JSON")
     options = parser.parse_args(args)
     for name, least in ("limit", 1), ("batch_size", 1), ("num_fewshot", 0):
-        if (value := getattr(options, name)) is not None and value < least:
+        value = getattr(options, name)
+        if value is not None and value < least:
             raise InputError(f"--{name} must be {least} or more, not {value}")
     if options.include_path and not options.include_path.is_dir():
         raise InputError(f"--include_path: {options.include_path} is not a folder")

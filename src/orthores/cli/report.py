@@ -143,7 +143,8 @@ def report_on(folder: Path, out: Path | None = None, summary: Summary | None = N
     for note in comparison.notes():
         print(f"note: {note}", file=sys.stderr)
     print(f"\n{to_terminal(score_table(comparison))}\n")
-    if (held_out := held_out_table(comparison)).rows:
+    held_out = held_out_table(comparison)
+    if held_out.rows:
         print(f"{to_terminal(held_out)}\n")
     for ladder in find_ladders(comparison.groups):
         if ladder.score and (advantages := ladder_table("", ladder, ladder.score)).rows:

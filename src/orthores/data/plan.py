@@ -188,7 +188,8 @@ def computed_order(size: int, seed: int, epoch: int) -> Order:
             high, low = low, (high + _scrambled(low + key) % base) % base
         found = (high * base + low).astype(np.int64)
         # Two digits can name a few more places than there are. Going on from one leads back in.
-        if (beyond := found >= size).any():
+        beyond = found >= size
+        if beyond.any():
             found[beyond] = examples_at(found[beyond])
         return found
 

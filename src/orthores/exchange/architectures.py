@@ -36,7 +36,8 @@ _FETCHING = re.compile(r"backbone|use_pretrained_backbone|model_args|.*(_or_path
 
 def candidates(model: nn.Module, example: Any) -> Iterator[dict[str, Any]]:
     """Descriptions that may rebuild the model. Only trying them tells."""
-    if isinstance(architecture := getattr(model, "architecture", None), dict):
+    architecture = getattr(model, "architecture", None)
+    if isinstance(architecture, dict):
         yield architecture
     elif type(model).__module__.startswith(_TRANSFORMERS) and hasattr(model, "config"):
         yield _describe_transformers(model)
@@ -81,7 +82,8 @@ def _describe_timm(model: Any, example: Tensor) -> Iterator[dict[str, Any]]:
         pads = getattr(model.patch_embed, "dynamic_img_pad", False)
         options |= {"dynamic_img_size": True, "dynamic_img_pad": pads}
     pool = getattr(model, "global_pool", None)
-    if isinstance(pool := getattr(pool, "pool_type", pool), str):
+    pool = getattr(pool, "pool_type", pool)
+    if isinstance(pool, str):
         options["global_pool"] = pool
     yield {"library": "timm", "name": name, "options": options}
     try:

@@ -125,7 +125,8 @@ def _plain_attribute(model: nn.Module, name: str, expected: type) -> Any:
 
 def _with_architecture(stored: StoredModel, model: nn.Module, example: Any) -> StoredModel:
     cause = "it is not one of the timm or transformers classes that orthores can build"
-    for architecture in candidates(model, example) if example is not None else ():
+    architectures = [] if example is None else candidates(model, example)
+    for architecture in architectures:
         described = dataclasses.replace(stored, architecture=architecture)
         try:
             rebuilt = restore(described, keep_dtypes=True).to(next(model.parameters()).device)

@@ -43,7 +43,8 @@ def split_named(name: str) -> str | None:
 def split_of_file(path: Path, root: Path) -> str | None:
     """By its name, or else by the folders between `root` and it."""
     by_folder = split_of_folder(path.parent, root)
-    if len(splits := splits_mentioned(path.name) | {by_folder} - {None}) > 1:
+    splits = splits_mentioned(path.name) | {by_folder} - {None}
+    if len(splits) > 1:
         raise doubtful_split(path, "is named for more than one split")
     return next(iter(splits), None)
 

@@ -45,8 +45,10 @@ def held_out_runs(run: StoredRun) -> dict[_Set, StoredRun]:
 
 def _findings(run: StoredRun) -> dict[_Set, Finding]:
     """The latest for each set. A study knows its named sets by their commands."""
+    if not (run.folder and run.done):
+        return {}
     kept = []
-    for path in RunFolder(run.folder).evaluations.glob("*.json") if run.folder and run.done else ():
+    for path in RunFolder(run.folder).evaluations.glob("*.json"):
         try:
             kept.append(read_evaluation(path))
         except InputError as error:

@@ -68,7 +68,8 @@ class Ladder:
 
     def advantage(self, name: str, measure: str, score: Score) -> Advantage | str:
         """Or why there is none."""
-        if (baseline := (whole := self.whole).baseline) is None:
+        whole = self.whole
+        if (baseline := whole.baseline) is None:
             return "the baseline has not run"
         runs = [run for n in (baseline.name, name) for _, arm in self.along(n) for run in arm.done]
         if not all(may_pair(runs[0], run, score) for run in runs):
@@ -124,7 +125,8 @@ def ladder_table(name: str, ladder: Ladder, score: Score) -> Table:
                 row[f"Advantage in {measure}"], units[one.units] = Value(text, parts), None
             else:
                 row[f"Advantage in {measure}"] = absent(one)
-        if isinstance(first := found["FLOPs"], Advantage):
+        first = found["FLOPs"]
+        if isinstance(first, Advantage):
             row["At score"] = number(first.loss, number_format(score))
             row["Misfit"] = number(first.misfit, number_format(score))
             row |= {

@@ -68,7 +68,8 @@ def write_table(
         summary: Which validations stand for a run, in place of the study's or the task's choice.
     """
     require_known("column", columns, _COLUMNS)
-    if not (convert := FORMATS.get((path := Path(out).expanduser()).suffix.lower()[1:])):
+    path = Path(out).expanduser()
+    if not (convert := FORMATS.get(path.suffix.lower()[1:])):
         raise InputError(f"{path}: a table's file ends in .{', .'.join(FORMATS)}")
     comparison = on_split(read_comparison(Path(folder).expanduser(), summary=summary), split)
     by_name = {group.name: group for group in comparison.groups}
@@ -76,7 +77,8 @@ def write_table(
     groups = [by_name[name] for name in settings or by_name]
     every = [arm for group in groups for arm in group.arms]
     names = chosen_labels(groups, arms, labels) or {arm.name: arm.name for arm in every}
-    scores = [chosen] if (chosen := chosen_score(groups, score)) else deciding_scores(every)
+    chosen = chosen_score(groups, score)
+    scores = [chosen] if chosen else deciding_scores(every)
     if len(scores) != 1:
         cause = "have several deciding scores; choose one" if scores else "have not started"
         raise InputError(f"{folder}: the runs {cause}")

@@ -97,7 +97,8 @@ def contents(comparison: Comparison) -> Iterator[Plot | Table]:
     first_streams = read_streams(groups[0])
     yield from _figure3(groups[0], "", first_streams)
     yield score_table(comparison)
-    if (held_out := held_out_table(comparison)).rows:
+    held_out = held_out_table(comparison)
+    if held_out.rows:
         yield held_out
     yield from _grid_figures(groups)
     ladders = find_ladders(groups)
@@ -105,14 +106,16 @@ def contents(comparison: Comparison) -> Iterator[Plot | Table]:
         yield from ladder_contents(suffix, ladder)
     yield from study_tables(comparison)
     for make in cost_table, other_scores_table, class_table, stability_table:
-        if (table := make(comparison)).rows:
+        table = make(comparison)
+        if table.rows:
             yield table
     for group, suffix in zip(groups, suffixes, strict=True):
         streams = read_streams(group) if suffix else first_streams
         yield from _figure3(group, suffix, streams) if suffix else ()
         yield from _group_contents(group, suffix, streams)
     yield from sensitivity_contents(comparison)
-    if (features := representation_table(comparison)).rows:
+    features = representation_table(comparison)
+    if features.rows:
         yield features
     yield arm_table(comparison)
     yield run_table(comparison)
@@ -124,7 +127,9 @@ def _figure3(group: Group, suffix: str, streams: list[ArmStream]) -> Iterator[Pl
 
 
 def _grid_figures(groups: list[Group]) -> Iterator[Plot]:
-    for key in numeric_axes(groups) if len(groups) > 1 else ():
+    if len(groups) < 2:
+        return
+    for key in numeric_axes(groups):
         with suppress(InputError):  # its points form no lines
             if plot := grid_figure(f"grid_{key.replace('.', '_')}", groups, Sheet(8), key):
                 yield plot

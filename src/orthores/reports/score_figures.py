@@ -58,7 +58,8 @@ def curve_figure(name: str, group: Group) -> Plot | None:
                 continue
             seeds = _thinned(curves[tag], window) if tag == "train/loss" else curves[tag]
             style.draw_band(by_step, seeds.index, seeds, pens[arm.name])
-            if len(clock := curves.get(_CLOCK, ())):
+            clock = curves.get(_CLOCK, ())
+            if len(clock):
                 seconds, timed = _on_the_clock(seeds, clock)
                 style.draw_band(by_clock, seconds / unit, timed, pens[arm.name])
         by_step.set_ylabel(label)
@@ -86,7 +87,8 @@ def _read_curves(arm: Arm, tags: Iterable[str]) -> dict[str, pd.DataFrame]:
     for run in arm.drawn:
         metrics = run.metrics().set_index("step")
         for tag in *tags, *([_CLOCK] if is_timed else []):
-            if len(curve := metrics.loc[metrics["tag"] == tag, "value"]):
+            curve = metrics.loc[metrics["tag"] == tag, "value"]
+            if len(curve):
                 curves.setdefault(tag, []).append(curve)
     return {tag: style.over_seeds(seeds) for tag, seeds in curves.items()}
 
@@ -130,7 +132,8 @@ def against_data(
     """The training loss, or a validation score, against steps or what they have read."""
     tag, drawn = f"val/{score.name}" if score else "train/loss", []
     for arm in sheet.chosen(group.arms):
-        if len(seeds := _read_curves(arm, [tag]).get(tag, pd.DataFrame())):
+        seeds = _read_curves(arm, [tag]).get(tag, pd.DataFrame())
+        if len(seeds):
             a_step = 1 if by_step else arm.example.result.get("units_per_step")
             if not a_step:
                 raise InputError(f"the runs of {arm.name} did not record their tokens; use steps")

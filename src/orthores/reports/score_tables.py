@@ -203,7 +203,8 @@ def difference_cell(group: Group, arm: Arm, score: Score | None) -> Cell:
         return ""
     if arm is group.baseline:
         return Value("baseline")
-    if isinstance(found := compare(group, arm, score), str) or score is None:
+    found = compare(group, arm, score)
+    if isinstance(found, str) or score is None:
         return absent(str(found))
     cell = interval_cell(found, number_format(score))
     return cell if found.pairs == len(arm.runs) else noted(cell, f"{found.pairs} paired")

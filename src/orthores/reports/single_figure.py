@@ -178,7 +178,8 @@ def _groups(comparison: Comparison, setting: str | None, *, may_be_several: bool
 
 
 def _only_axis(groups: list[Group]) -> str:
-    if len(axes := numeric_axes(groups)) != 1:
+    axes = numeric_axes(groups)
+    if len(axes) != 1:
         advice = f"such as {' or '.join(axes)}" if axes else "such as model.depth"
         raise InputError(f"against must name the option for the x axis, {advice}")
     return axes[0]
@@ -189,7 +190,8 @@ def _ladder(comparison: Comparison, setting: str | None) -> Ladder:
         raise InputError("these runs are of no study with a ladder")
     if setting is None and len(by_name) > 1:
         raise InputError(f"these runs have several ladders; choose one of {', '.join(by_name)}")
-    require_known("setting", [name := next(iter(by_name)) if setting is None else setting], by_name)
+    name = next(iter(by_name)) if setting is None else setting
+    require_known("setting", [name], by_name)
     return by_name[name]
 
 
@@ -232,7 +234,8 @@ def _sites(
     names = site_names(streams)
     require_known("kind of site", site_kinds, names)
     found = Sites(group, streams, {k: names[k] for k in site_kinds or names})
-    require_known("block", blocks, every := found.blocks)
+    every = found.blocks
+    require_known("block", blocks, every)
     if not len(blocks):
         blocks = [every[0], every[len(every) // 2], every[-1]] if kind == "steps" else every
     kept = {k: {b: s for b, s in own.items() if b in blocks} for k, own in found.names.items()}

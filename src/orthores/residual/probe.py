@@ -159,9 +159,10 @@ class StreamRecorder:
         if mask is not None and dim == -1 and mask.shape == real.shape:
             real = mask.to(real.device).bool()
         self.add(call, values, real)
-        for part, tokens in _parts(site.info, real).items() if self.apart else ():
-            names = *BASIC_BY_PART, *self.further
-            self.add(call, {f"{name}.{part}": values[name] for name in names}, tokens)
+        if self.apart:
+            for part, tokens in _parts(site.info, real).items():
+                names = *BASIC_BY_PART, *self.further
+                self.add(call, {f"{name}.{part}": values[name] for name in names}, tokens)
         for name in "x_norm_sq", "f_norm_sq":
             if call not in self._dominated and _is_dominated(values[name], real):
                 self._dominated[call] = name

@@ -120,7 +120,9 @@ def _looks_residual(c: Connection) -> bool:
 
 def _parallel_branch(trace: Trace, join: Join, earlier: list[Connection]) -> Connection | None:
     """The second sum of `x + attn(x) + mlp(x)`, whose stream has as many layers as its branch."""
-    for stream_first in (True, False) if earlier else ():
+    if not earlier:
+        return None
+    for stream_first in (True, False):
         new, previous = Connection(trace, join, stream_first), earlier[-1]
         follows = new.stream.term.last == previous.join.step and previous.lies_on(new.stream)
         if follows and previous.is_identity and previous.is_nonlinear and new.is_nonlinear:

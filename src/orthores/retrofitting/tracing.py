@@ -222,7 +222,8 @@ class Trace(TorchFunctionMode):
     def _record(
         self, sources: list[tuple[Tensor, Lineage]], sum_: Tensor, frame: FrameType
     ) -> None:
-        self.sums.add(location := _location(frame))
+        location = _location(frame)
+        self.sums.add(location)
         terms = [
             term
             for tensor, term in sources
@@ -276,14 +277,16 @@ class Trace(TorchFunctionMode):
         while frame is not None and frame.f_code is not Trace.__init__.__code__:
             owner = frame.f_locals.get("self")
             if isinstance(owner, nn.Module) and owner in self._modules and owner is not previous:
-                yield (previous := owner)
+                previous = owner
+                yield previous
             frame = frame.f_back
 
 
 def members(steps: int) -> Iterator[int]:
     """The steps of a set, from the last to the first."""
     while steps:
-        yield (step := steps.bit_length() - 1)
+        step = steps.bit_length() - 1
+        yield step
         steps ^= 1 << step
 
 

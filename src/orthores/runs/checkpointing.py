@@ -138,7 +138,8 @@ class Checkpointer(Checkpoint):
             return
         step = trainer.global_step
         for score in task.scores:
-            if not math.isfinite(value := task.last_scores[score.name]):
+            value = task.last_scores[score.name]
+            if not math.isfinite(value):
                 raise DivergedError(f"the validation {score.name} is {value}", step)
         self._improved = self.record.add_validation(step, task.last_scores)
         epoch = step / self.record.experiment.length.steps_per_epoch

@@ -263,7 +263,8 @@ class Run(Callback):
         if not self.experiment.config.extend:
             return
         for config in trainer.lr_scheduler_configs:
-            if isinstance(scheduler := config.scheduler, LambdaLR):
+            scheduler = config.scheduler
+            if isinstance(scheduler, LambdaLR):
                 factor = scheduler.lr_lambdas[0](scheduler.last_epoch)
                 for group in scheduler.optimizer.param_groups:
                     group["lr"] = group["initial_lr"] * factor

@@ -162,7 +162,8 @@ def memory_of(checkpoint: Checkpoint) -> dict[str, Any]:
         data = build_data(config.data, config.seed_everything)
         data.recall(memory)
         data.open_splits()
-        if records.items() <= (rebuilt := data.memory()).items():
+        rebuilt = data.memory()
+        if records.items() <= rebuilt.items():
             return memory | {"seen": rebuilt["seen"]}
     return memory | {"seen": {}} if checkpoint.entry.get("has_outdated_tokens") else memory
 

@@ -83,8 +83,9 @@ class ShardedStrategy(DDPStrategy):
         *means, shares = joined.split([*(gradient.numel() for gradient in gradients), len(used)])
         for gradient, mean in zip(gradients, means, strict=True):
             gradient.copy_(mean.view_as(gradient))
-        for parameter, share in zip(trained, shares.tolist(), strict=True) if unused else ():
-            parameter.grad = parameter.grad if share else None
+        if unused:
+            for parameter, share in zip(trained, shares.tolist(), strict=True):
+                parameter.grad = parameter.grad if share else None
 
     def optimizer_step(
         self, optimizer: optim.Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
@@ -120,7 +121,8 @@ class ShardedStrategy(DDPStrategy):
             return parameters[place[0]][place[1]]
 
         for place, holder in holders(checkpoint, "optimizer").items():
-            if not (value := holder[place[-1]]).is_meta:  # it is mapped from a file, which will go
+            value = holder[place[-1]]
+            if not value.is_meta:  # it is mapped from a file, which will go
                 holder[place[-1]] = shard_like(value, parameter_at(place)).clone()
         path = Path(self.lightning_module.trainer.ckpt_path or "")
         read_shards(path, checkpoint, "optimizer", parameter_at)

@@ -56,7 +56,8 @@ def imported_source(
     waiting = {*homes.values(), *modules, *unsaved.modules}
     seen = set()
     while waiting:
-        seen.add(name := waiting.pop())
+        name = waiting.pop()
+        seen.add(name)
         package, module = name.partition(".")[0], sys.modules.get(name)
         path = _file_of(module)
         if module is None or path is None:

@@ -57,7 +57,8 @@ def write_shards(checkpoint: dict[str, Any], path: Path) -> None:
     for part in _PARTS:
         shards = {}
         for place, holder in holders(checkpoint, part).items():
-            if isinstance(shard := holder[place[-1]], DTensor):
+            shard = holder[place[-1]]
+            if isinstance(shard, DTensor):
                 shards[_key(place)] = shard
                 holder[place[-1]] = torch.empty(shard.shape, dtype=shard.dtype, device="meta")
         try:
@@ -87,7 +88,8 @@ def read_shards(
     if not missing:
         return
     stored = checkpoint["orthores"]["shards"]
-    if not (folder := path.resolve().parent / stored["folder"]).is_dir():
+    folder = path.resolve().parent / stored["folder"]
+    if not folder.is_dir():
         raise DamagedFile(
             f"{path}: is sharded, and needs the folder {folder.name} beside it, which is missing; "
             "copy the two together, or export the checkpoint where it was written"

@@ -218,6 +218,7 @@ def read_source(folder: Path, id: str, *, whole: bool = False) -> Source:
         raise DamagedFile(f"{path}: is damaged ({error})") from error
     check_format_version(path, version, SOURCE_VERSION)
     earlier = read_source(folder, base, whole=True).files if base and not whole else {}
-    if (source := Source.of(earlier | files)).id != id:
+    source = Source.of(earlier | files)
+    if source.id != id:
         raise DamagedFile(f"{path}: is damaged or was edited (its checksum does not match)")
     return source

@@ -26,7 +26,8 @@ class PlannedEvaluation(PlannedRun):
 
     def result(self) -> RunResult:
         try:
-            kept = read_evaluation(path) if (path := self.evaluation.path).exists() else None
+            path = self.evaluation.path
+            kept = read_evaluation(path) if path.exists() else None
         except DamagedFile:  # it is made again
             kept = None
         if not kept or kept["run_steps"] != self.evaluation.run_steps:
@@ -37,8 +38,10 @@ class PlannedEvaluation(PlannedRun):
 
 def evaluations(plan: Plan) -> list[PlannedRun]:
     """Of the checkpoint that each finished run's score stands for. Trials have none."""
+    if not plan.study.evaluations:
+        return []
     planned: list[PlannedRun] = []
-    for run in plan.runs if plan.study.evaluations else ():
+    for run in plan.runs:
         if run.cell.is_trial or (result := run.result()).status != "done" or changes(run):
             continue
         folder = RunFolder(run.folder)

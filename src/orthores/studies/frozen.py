@@ -35,7 +35,8 @@ class FrozenCode:
         waiting.update(own_modules)
         files, origins, seen = {}, {}, {"", "__main__"}
         while waiting := waiting - seen:
-            seen.add(name := waiting.pop())
+            name = waiting.pop()
+            seen.add(name)
             spec = _own_spec(name, own_modules)
             if spec is None or (text := current_text(name)) is None:
                 continue
@@ -52,7 +53,8 @@ class FrozenCode:
         """Gives the words that start orthores from the copy, which goes once no job needs it."""
         folder = out.resolve() / ".code" / self.source.id
         for name, text in self.source.files.items():
-            if not (path := folder / name).exists():  # a queued job may be reading it
+            path = folder / name
+            if not path.exists():  # a queued job may be reading it
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with atomic_file(path) as file:
                     file.write(text)

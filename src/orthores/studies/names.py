@@ -17,8 +17,8 @@ def refuse_false_names(shared: Choice, point: dict[str, Choice], path: Path) -> 
     """Later settings win, but not over all that a name stands for."""
     grid = [choice for axis, choice in point.items() if axis != ARM]
     for index, choice in enumerate(grid):
-        for later in grid[index + 1 :] if choice.listed else ():
-            if all(_is_undone(key, later) for key in choice.settings):
+        for later in grid[index + 1 :]:
+            if choice.listed and all(_is_undone(key, later) for key in choice.settings):
                 raise InputError(
                     f"{path}: grid: {later.name} would overrule the grid value {choice.name}; "
                     "put its axis first, or take that option out of it"

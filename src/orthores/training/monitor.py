@@ -78,7 +78,8 @@ class _Stability:
             ceiling = mean + _SPIKE_DEVIATIONS * (max(deviation, least) or math.inf)
         if loss > ceiling:
             self.loss_spikes += not self.is_spiking
-            if not (top := self.largest_spike) or loss - mean > top["loss"] - top["mean_before"]:
+            top = self.largest_spike
+            if not top or loss - mean > top["loss"] - top["mean_before"]:
                 self.largest_spike = {"step": step, "loss": loss, "mean_before": mean}
         self.is_spiking = loss > ceiling
         # At its full height, one spike would hide the next.
@@ -185,7 +186,8 @@ class TrainingMonitor(Callback):
         if self._stepped is None:
             return
         loss = torch.stack(self._losses).sum() if self._losses else None
-        is_point = _is_logging_point(trainer, step := trainer.global_step)
+        step = trainer.global_step
+        is_point = _is_logging_point(trainer, step)
         self._pending.append(self._stepped._replace(number=step, loss=loss, is_point=is_point))
         self._losses, self._stepped, self._steps = [], None, self._steps + 1
         if is_point:

@@ -168,7 +168,8 @@ def warn_of_cut_schedule(schedule: Schedule, length: RunLength, restarts: list[i
         warn(unit, f"ends within its warm-up of {warmup:g} {unit}")
     elif isinstance(schedule, WarmupStableDecay):
         left = steps - _warmup_length(schedule, length.steps_per_epoch)
-        if left < (decay := schedule.decay_length(steps)):
+        decay = schedule.decay_length(steps)
+        if left < decay:
             warn("steps", f"has only {left} steps after its warm-up for a decay of {decay}")
 
     unit, milestones = "steps", getattr(schedule, "milestone_steps", None)

@@ -167,7 +167,9 @@ def _parts_of(metric: Metric) -> list[Metric]:
 def _computed(name: str, metric: Metric, ranks: list[list[dict[str, Any]]]) -> float:
     for part, *states in zip(_parts_of(metric), *ranks, strict=True):
         part.distributed_available_fn = lambda: False
-        for key in states[0] if _is_distributed() else ():
+        if not _is_distributed():
+            continue
+        for key in states[0]:
             pieces = move_data_to_device([state[key] for state in states], part.device)
             if isinstance(pieces[0], list):
                 setattr(part, key, [item for piece in pieces for item in piece])

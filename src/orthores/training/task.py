@@ -339,7 +339,8 @@ class Driver(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Other class numbers or another vocabulary would give a wrong score and no error.
-        if (data := _our_data(trainer)) and trainer.state.fn != "fit" and self._memory:
+        data = _our_data(trainer)
+        if data and trainer.state.fn != "fit" and self._memory:
             data.check_memory(self._memory)
             if notes := data.leave_out_seen(self._memory, "test" if trainer.testing else "val"):
                 raise InputError(f"the loader was built with examples that must be {notes[0]}")

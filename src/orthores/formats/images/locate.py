@@ -66,7 +66,9 @@ class Layouts:
 
     def _candidates(self, folder: Path, trusted: bool, depth: int) -> Iterator[tuple[Path, bool]]:
         yield folder, trusted
-        for child in subfolders(folder) if depth < _MAX_DEPTH else ():
+        if depth >= _MAX_DEPTH:
+            return
+        for child in subfolders(folder):
             name = _plain_name(child)
             named_for = next((known for known in _SETS if known in name), None)
             if (

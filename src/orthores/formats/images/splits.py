@@ -205,7 +205,8 @@ class Split:
             raise InputError(f"{origin}: holds no images")
         if numbers.shape != (len(images),):
             raise InputError(f"{origin}: {len(images)} images but {numbers.size} labels")
-        if len(wrong := np.flatnonzero((numbers < 0) | (numbers >= len(classes)))):
+        wrong = np.flatnonzero((numbers < 0) | (numbers >= len(classes)))
+        if len(wrong):
             raise InputError(
                 f"{origin}: image {wrong[0]} has label {numbers[wrong[0]]}, "
                 f"outside 0 to {len(classes) - 1}"

@@ -158,7 +158,8 @@ class Tokens:
             yield self.windows([start], min(_SCAN_TOKENS, len(self) - start))[0]
 
     def _check(self, piece: np.ndarray, shard: Shard, inside: int) -> None:
-        if (outside := (piece < 0) | (piece >= self.vocab_size)).any():
+        outside = (piece < 0) | (piece >= self.vocab_size)
+        if outside.any():
             place = int(outside.argmax())
             raise InputError(
                 f"{shard.path}: token {inside + place:,} is {piece[place]}, which is beyond the "

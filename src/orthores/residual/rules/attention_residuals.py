@@ -28,7 +28,8 @@ class AttentionResiduals(Policy):
     inner: Policy = Linear()
 
     def __post_init__(self) -> None:
-        if type(size := self.group_size) is not int or size < 1:
+        size = self.group_size
+        if type(size) is not int or size < 1:
             raise InputError(f"group_size must be a whole number, 1 or more, not {size!r}")
 
     def build(self, site: SiteInfo) -> nn.Module:

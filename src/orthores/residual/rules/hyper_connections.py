@@ -108,7 +108,8 @@ class _IdentityUpdate(ParallelStreams):
     """A table has a row for each stream i, which holds a_i and b_i."""
 
     def __init__(self, site: SiteInfo, policy: HyperConnections) -> None:
-        super().__init__(site, n := policy.streams, policy.inner)
+        n = policy.streams
+        super().__init__(site, n, policy.inner)
         self.dynamic = policy.dynamic
         self.static = nn.Parameter(torch.column_stack([_read_logits(site, n), torch.zeros(n)]))
         if self.dynamic:
