@@ -20,7 +20,14 @@ from tests.studies.tiny import TINY, fit_in_this_process
 
 RECIPE = {"optimizer.lr": 0.01, "policy_lr_scale": 1.0, "model.drop_path": 0.4}
 # By width: the best rate, and the best factor on the rate of the rule's parameters.
-PEAKS = {1: (0.01, None), 2: (0.04, 1 / 16), 3: (10.0, None), 4: (0.00125, None)}
+PEAKS = {
+    1: (0.0101, None),
+    2: (0.041, 1 / 15),
+    3: (10.0, None),
+    4: (0.00125, None),
+    5: (0.0138, None),
+    6: (0.0072, None),
+}
 
 
 def check(_, args):
@@ -64,15 +71,21 @@ def tried(arm):
 def test_it_goes_outward_until_the_best_lies_between_two_worse(bench):
     comparison = searched(bench, [1, 2, 4])
     centred, learned, diverging = comparison.groups[0].arms
-    assert tried(centred) == [(0.01,), (0.005,), (0.02,)]
+    assert tried(centred) == [(0.01,), (0.005,), (0.02,), (0.0141,)]
     assert tried(learned) == [
-        *((rate, 1) for rate in (0.01, 0.005, 0.02, 0.04, 0.08)),
-        *((0.04, factor) for factor in (1 / 4, 4, 1 / 16, 1 / 64)),
+        *((rate, 1) for rate in (0.01, 0.005, 0.02, 0.04, 0.08, 0.0566)),
+        *((0.04, factor) for factor in (1 / 4, 4, 1 / 16, 1 / 64, 1 / 8)),
     ]
     assert learned.tuned == {"optimizer.lr": 0.04, "policy_lr_scale": 1 / 16}
     assert diverging.tuned == {"optimizer.lr": 0.00125}
     assert len(bench.rounds[0]) == 9 and not comparison.all_warnings()
     assert bench.sweep() == 0 and not bench.rounds
+
+
+def test_it_finds_a_best_that_lies_between_two_of_its_steps(bench):
+    above, below = searched(bench, [5, 6], more="tune_trials: 3").groups[0].arms
+    assert (above.tuned, below.tuned) == ({"optimizer.lr": 0.0141}, {"optimizer.lr": 0.00707})
+    assert bench.rounds[-1] == ["w5/lr=0.0141/seed_0", "w6/lr=0.00707/seed_0"]
 
 
 def test_it_stops_at_its_limit_and_goes_on_when_that_is_raised(bench):
@@ -94,7 +107,7 @@ def test_an_arm_may_say_where_its_own_search_starts(bench, capsys):
     bench.study.write_text(f"arms: {{a: {{{arm}, tune: {{optimizer.lr: auto}}}}}}")
     assert bench.sweep() == 0
     (searching,) = read_comparison(bench.out).groups[0].arms
-    assert tried(searching) == [(0.02,), (0.01,), (0.04,), (0.005,)]
+    assert tried(searching) == [(0.02,), (0.01,), (0.04,), (0.005,), (0.0141,)]
     bench.study.write_text(f"tune: {{optimizer.lr: auto}}\narms: {{a: {{{arm}}}}}")
     assert "would overrule" in refusal(capsys, "sweep", bench.study, "--out", bench.out)
 

@@ -51,7 +51,7 @@ class Study:
     evaluations: list[tuple[str, ...]]  # the words of each command that follows a run
     test_sets: dict[str, tuple[str, ...]]  # those of the commands that have a name
     start_from: str | None
-    tune_trials: int = _TUNE_TRIALS  # the most values that a search tries for one option
+    tune_trials: int = _TUNE_TRIALS  # the most values that a search tries on its way outward
     summary: Summary | None = None  # in place of that of each score
 
     def tuned_options(self, cell: Cell) -> dict[str, list[Choice]]:

@@ -1,5 +1,6 @@
 """Choosing each arm's best values from its trials, and planning the study's seeds at them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -93,7 +94,9 @@ def _searched(plan: Plan, earlier: list[PlannedRun]) -> list[PlannedRun]:
         # A lone first trial is the origin whatever it scores, so its neighbours need not wait.
         if not so_far.is_finished and len(trials) > 1:
             break
-        trials += _outward(plan, so_far.best or trials[0], option)
+        origin = so_far.best or trials[0]
+        further = _outward(plan, origin, option)
+        trials += further + _halfway(plan, [origin, *further], option)
     return trials
 
 
@@ -114,6 +117,24 @@ def _outward(plan: Plan, origin: PlannedRun, option: str) -> list[PlannedRun]:
         best = next((power for power in line if line[power] is so_far.best), min(line))
         wanted = [power for power in (best - 1, best + 1) if power not in line]
     return list(line.values())[1:]
+
+
+def _halfway(plan: Plan, line: list[PlannedRun], option: str) -> list[PlannedRun]:
+    """One more trial, between the best value and the better of its two neighbours.
+
+    Where those two nearly tie, both can miss the true best by more than rules differ.
+    """
+    ordered = sorted(line, key=lambda trial: trial.cell.tuned_values[option])
+    best = _judged(line, plan.study.summary).best
+    if best is None or best is ordered[0] or best is ordered[-1]:
+        return []
+    place = ordered.index(best)
+    lower, higher = ordered[place - 1], ordered[place + 1]
+    neighbour = _judged([lower, higher], plan.study.summary).best or lower
+    ends = [trial.cell.tuned_values[option] for trial in (best, neighbour)]
+    value = _rounded(float(f"{math.sqrt(math.prod(ends)):.3g}"), option, ends[0])
+    trial = None if value in ends else _trial(plan, best, option, value)
+    return [trial] if trial else []
 
 
 def _rounded(value: float, option: str, start: float) -> float:
