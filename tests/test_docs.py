@@ -129,6 +129,8 @@ def test_links_and_shipped_paths_exist(page):
 @pytest.mark.parametrize(
     ("table", "comparisons", "decimals", "chosen"),
     [
+        ("depth_cpu/runs.csv", 6, 4, None),
+        ("depth_rate_cpu/runs.csv", 1, 4, None),
         ("compare_cpu/runs.csv", 2, 4, None),
         ("ingredients_cpu/runs.csv", 1, 4, None),
         ("cifar10_cpu/test_runs.csv", 1, 2, None),
@@ -148,8 +150,8 @@ def test_published_differences_follow_from_the_committed_runs(table, comparisons
             low, high = paired.confidence_interval(1 - 0.05 / comparisons)
             gap, low, high = (f"{value:+.{decimals}f}" for value in ((low + high) / 2, low, high))
             assert f"{gap} [{low}, {high}]" in page, arm
-        # The page has every row of a whole table, but of the ingredients only the linear loss.
-        shown = scores[["linear"]] if "ingredients" in table else scores
+        # The page has every row of a whole table, but two tables give only the linear loss.
+        shown = scores[["linear"]] if table.startswith(("ingredients", "depth_cpu")) else scores
         if not chosen:
             for arm, own in shown.items():
                 assert f"| {own.mean():.{decimals}f} ± {own.std():.{decimals}f} |" in page, arm

@@ -23,4 +23,4 @@ arms:
   norm_scale: {model.policy: NormScale}
   keel: {model.policy: Keel, <<: *own_rate}
   deep_norm: {base: ../policies/deep_norm.yaml}
-seeds: [0, 1, 2, 3, 4]
+seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]

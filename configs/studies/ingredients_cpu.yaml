@@ -33,4 +33,4 @@ tune: {optimizer.lr: auto}
 arms:
   linear: {model.policy: Linear}
   orthogonal: {model.policy: Orthogonal}
-seeds: [0, 1, 2]
+seeds: [0, 1, 2, 3, 4, 5, 6, 7]
