@@ -157,6 +157,17 @@ def test_published_differences_follow_from_the_committed_runs(table, comparisons
                 assert f"| {own.mean():.{decimals}f} ± {own.std():.{decimals}f} |" in page, arm
 
 
+def test_the_published_change_of_the_lead_follows_from_the_committed_runs():
+    runs = pd.read_csv(ROOT / "docs/results/ingredients_cpu/runs.csv")
+    scores = runs.pivot(index="Seed", columns=["Arm", "Setting"], values="Score")
+    gaps = scores["orthogonal"] - scores["linear"]
+    change = stats.ttest_rel(gaps["3_start"], gaps["2_rotary"])
+    low, high = change.confidence_interval()
+    page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    assert f"{(low + high) / 2:+.4f} [{low:+.4f}, {high:+.4f}]" in page
+    assert change.confidence_interval(1 - 0.05 / 4).low < 0
+
+
 def test_the_ladder_and_the_budget(tmp_path, capsys):
     (budget,), (sweep,), _ = map(commands, blocks("scaling.md", "sh"))
     assert main(["describe", *budget[1:]]) == 0
