@@ -67,6 +67,13 @@ def test_a_replacement_character_that_the_text_holds_is_valid(tmp_path, name):
         assert text_of(opened("text", tmp_path)) == text
 
 
+def test_opening_data_on_a_login_node_gives_no_advice_on_srun(tmp_path, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda name: f"/usr/bin/{name}")
+    (tmp_path / "a.txt").write_text(TEXT, "utf-8")
+    with warnings.catch_warnings(action="error"):
+        assert text_of(opened("text", tmp_path)) == TEXT
+
+
 @pytest.mark.parametrize(("encoding", "cut"), [("utf-8", b"\xe2\x82"), ("utf-16", b"a")])
 def test_a_cut_character_is_refused(tmp_path, encoding, cut):
     (tmp_path / "a.txt").write_bytes(TEXT.encode(encoding) + cut)

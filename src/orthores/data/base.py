@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning_utilities import apply_to_collection, is_overridden
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
@@ -277,7 +278,10 @@ class DataModule(LightningDataModule):
 def outside_training(module: LightningDataModule) -> Iterator[None]:
     """Hooks often ask `self.trainer.training`, also of a batch that is read before a run starts."""
     trainer = module.trainer
-    module.trainer = trainer or Trainer(accelerator="cpu", devices=1, barebones=True)
+    # The stand-in trains nothing, so Lightning must not look for a cluster.
+    module.trainer = trainer or Trainer(
+        accelerator="cpu", devices=1, plugins=[LightningEnvironment()], barebones=True
+    )
     try:
         yield
     finally:
